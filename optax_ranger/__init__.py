@@ -2,8 +2,8 @@
 
 from optax_ranger import compat
 from optax_ranger._checkpoint.api import latest_step, load, save
-from optax_ranger._checkpoint.carry import carry_over
 from optax_ranger._checkpoint.errors import CheckpointDamaged, CheckpointError, CheckpointMismatch
+from optax_ranger._core.masks import exclude
 from optax_ranger._optimizers import lamb, radam, ranger
 from optax_ranger._rate.decay import LRDecay
 from optax_ranger._rate.events import (
@@ -19,17 +19,17 @@ from optax_ranger._rate.stages import scale_by_lr_decay, with_learning_rate
 from optax_ranger._rate.status import status
 from optax_ranger._rate.triggers import OnEpochEnd, OnStall, OnUpdate
 from optax_ranger._rate.warmup import Warmup
-from optax_ranger._run.batches import Batches
+from optax_ranger._run.data.batches import Batches
 from optax_ranger._run.run import Run
+from optax_ranger._state.carry import carry_over
+from optax_ranger._state.evaluation import slow_params, smoothed_params
+from optax_ranger._state.sharding import init_sharded
 from optax_ranger._transforms.centralize import centralize_gradients
-from optax_ranger._transforms.evaluation import slow_params, smoothed_params
 from optax_ranger._transforms.lamb import scale_by_lamb
 from optax_ranger._transforms.lookahead import lookahead
-from optax_ranger._transforms.masks import exclude
 from optax_ranger._transforms.master import with_master_weights
 from optax_ranger._transforms.radam import scale_by_radam
 from optax_ranger._transforms.rows import RowGradient
-from optax_ranger._transforms.sharding import init_sharded
 from optax_ranger._transforms.smoothing import smooth_params
 from optax_ranger._transforms.sparse import scatter_rows
 

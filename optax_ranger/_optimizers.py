@@ -5,6 +5,7 @@ from typing import Any
 import optax
 from jax.typing import ArrayLike
 
+from optax_ranger._rate.arguments import recorded
 from optax_ranger._rate.decay import LRDecay
 from optax_ranger._rate.stages import with_learning_rate
 from optax_ranger._rate.warmup import Warmup
@@ -71,6 +72,7 @@ def radam(
         >>> print(f"{update:.5f}")
         -0.02582
     """
+    arguments = dict(locals())
     direction = scale_by_radam(
         b1,
         b2,
@@ -85,7 +87,8 @@ def radam(
         eps_before_correction=eps_before_correction,
         mu_dtype=mu_dtype,
     )
-    return with_learning_rate(direction, learning_rate, lr_decay=lr_decay, warmup=warmup, unit=unit)
+    tx = with_learning_rate(direction, learning_rate, lr_decay=lr_decay, warmup=warmup, unit=unit)
+    return recorded(tx, arguments)
 
 
 def lamb(
@@ -144,6 +147,7 @@ def lamb(
         >>> [round(x, 3) for x in update[:, 0].tolist()]
         [-0.1, -10.0]
     """
+    arguments = dict(locals())
     direction = scale_by_lamb(
         b1,
         b2,
@@ -158,7 +162,8 @@ def lamb(
         axis_name=axis_name,
         mu_dtype=mu_dtype,
     )
-    return with_learning_rate(direction, learning_rate, lr_decay=lr_decay, warmup=warmup, unit=unit)
+    tx = with_learning_rate(direction, learning_rate, lr_decay=lr_decay, warmup=warmup, unit=unit)
+    return recorded(tx, arguments)
 
 
 def ranger(
@@ -207,6 +212,7 @@ def ranger(
         >>> print(f"{w:.2f}")  # halfway from 2 to 1.8
         1.90
     """
+    arguments = dict(locals())
     fast = radam(
         learning_rate,
         b1,
@@ -227,4 +233,4 @@ def ranger(
     )
     if centralize:
         fast = optax.chain(centralize_gradients(), fast)
-    return lookahead(fast, sync_period, slow_step_size)
+    return recorded(lookahead(fast, sync_period, slow_step_size), arguments)

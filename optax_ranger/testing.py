@@ -8,20 +8,20 @@ import chex
 import jax
 import numpy as np
 
-from optax_ranger import _checks, _trees
-from optax_ranger._checkpoint import layout
 from optax_ranger._checkpoint.api import load, save
+from optax_ranger._core import checks, trees
+from optax_ranger._state import layout
 
 __all__ = ["assert_resume_equivalent"]
 
 
 def _copy(state: Any) -> Any:
     """A state with its own buffers and NNX objects, since a step may donate or change them."""
-    if any(map(_trees.is_nnx_object, jax.tree.leaves(state, _trees.is_nnx_object))):
+    if any(map(trees.is_nnx_object, jax.tree.leaves(state, trees.is_nnx_object))):
         state = jax.tree.map(
-            lambda x: _trees.nnx().clone(x) if _trees.is_nnx_object(x) else x,
+            lambda x: trees.nnx().clone(x) if trees.is_nnx_object(x) else x,
             state,
-            is_leaf=_trees.is_nnx_object,
+            is_leaf=trees.is_nnx_object,
         )
     leaves = layout.leaves(state).items()
     copies = {k: x.copy() if isinstance(x, jax.Array | np.ndarray) else x for k, x in leaves}
@@ -86,9 +86,9 @@ def assert_resume_equivalent(
     if not inputs or not stops:
         raise ValueError("inputs and at must not be empty: nothing would be tested.")
     for stop in stops:
-        _checks.integer("Each of at", stop, least=0, most=len(inputs))
+        checks.integer("Each of at", stop, least=0, most=len(inputs))
     # An NNX module is callable too.
-    is_builder = callable(state) and not _trees.is_nnx_object(state) and not _trees.children(state)
+    is_builder = callable(state) and not trees.is_nnx_object(state) and not trees.children(state)
     fresh = state if is_builder else lambda: _copy(state)
 
     with tempfile.TemporaryDirectory() as folder:

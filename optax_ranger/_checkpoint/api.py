@@ -5,12 +5,13 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from optax_ranger import _checks
-from optax_ranger._checkpoint import compare, layout, manifest, plain, processes, reading, writing
+from optax_ranger._checkpoint import compare, manifest, plain, processes, reading, writing
 from optax_ranger._checkpoint.errors import CheckpointDamaged, CheckpointError, CheckpointMismatch
 from optax_ranger._checkpoint.folder import Folder
+from optax_ranger._core import checks
 from optax_ranger._rate.decay import check_monitor
 from optax_ranger._rate.monitor import StallMonitor, scalar, select
+from optax_ranger._state import layout
 
 
 def as_floats(metrics: Any, monitor: StallMonitor | None) -> dict[str, float]:
@@ -57,7 +58,7 @@ def save(
     """
     if getattr(step, "shape", None) == () and step.dtype.kind in "iu":  # type: ignore[attr-defined]
         step = int(step)
-    _checks.integer("step", step, least=0)
+    checks.integer("step", step, least=0)
     check_monitor(monitor)
     monitor = monitor or manifest.monitor_in(state)
     described = writing.fields(
@@ -114,9 +115,9 @@ def load(directory: str | os.PathLike[str], like: Any = None, *, step: int | str
         {'w': array([1, 1], dtype=int32)}
     """
     if isinstance(step, str):
-        _checks.choice("step, unless it is a number,", step, ("latest", "best"))
+        checks.choice("step, unless it is a number,", step, ("latest", "best"))
     else:
-        _checks.integer("step", step, least=0)
+        checks.integer("step", step, least=0)
     folder = Folder(directory)
     steps = existing_steps(folder)
 

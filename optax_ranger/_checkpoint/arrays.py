@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ranger._checkpoint import checksum, layout
-from optax_ranger._checkpoint.layout import Entry
+from optax_ranger._checkpoint import checksum
+from optax_ranger._state import layout
+from optax_ranger._state.layout import Entry
 
 
 def is_stored(entry: Entry) -> bool:

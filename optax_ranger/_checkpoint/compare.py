@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from optax_ranger._checkpoint import layout
-from optax_ranger._checkpoint.layout import Entry
+from optax_ranger._state import layout
+from optax_ranger._state.layout import Entry
 
 _ABSENT = object()
 _MOST_LINES = 12

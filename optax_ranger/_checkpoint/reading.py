@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 
 import jax.numpy as jnp
 
-from optax_ranger._checkpoint import arrays, layout, processes, store
+from optax_ranger._checkpoint import arrays, processes, store
 from optax_ranger._checkpoint.errors import CheckpointDamaged
 from optax_ranger._checkpoint.folder import Folder
 from optax_ranger._checkpoint.manifest import Manifest
+from optax_ranger._state import layout
 
 Result = TypeVar("Result")
 

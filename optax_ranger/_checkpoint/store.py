@@ -8,10 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from optax_ranger._checkpoint import layout, manifest
+from optax_ranger._checkpoint import manifest
 from optax_ranger._checkpoint.errors import CheckpointDamaged, CheckpointError
 from optax_ranger._checkpoint.folder import MARK, STATE_ITEM, Folder
 from optax_ranger._checkpoint.manifest import Manifest
+from optax_ranger._state import layout
 
 # TensorStore and XLA report everything as ValueError or RuntimeError, with a code in the text.
 _NOT_DAMAGE = (

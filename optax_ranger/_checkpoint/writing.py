@@ -7,10 +7,11 @@ from typing import Any
 
 import jax
 
-from optax_ranger._checkpoint import arrays, layout, manifest, processes, store
+from optax_ranger._checkpoint import arrays, manifest, processes, store
 from optax_ranger._checkpoint.errors import CheckpointError
 from optax_ranger._checkpoint.folder import Folder
 from optax_ranger._checkpoint.manifest import Manifest
+from optax_ranger._state import layout
 
 
 def fields(

@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from optax_ranger._checkpoint import compare, layout, reading
+from optax_ranger._checkpoint import compare, reading
 from optax_ranger._checkpoint.folder import Folder
 from optax_ranger._checkpoint.manifest import Manifest
 from optax_ranger._cli.inspect import locate
+from optax_ranger._state import layout
 
 Side = tuple[Folder, Manifest]
 

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterable
 
-from optax_ranger import _checks
+from optax_ranger._core import checks
 from optax_ranger._rate import triggers
 from optax_ranger._rate.monitor import StallMonitor
 from optax_ranger._rate.triggers import OnStall, Trigger
@@ -50,8 +50,8 @@ class LRDecay:
         reset_optimizer: bool = False,
         repeat_warmup: bool = False,
     ) -> None:
-        _checks.number("factor", factor, above=0, most=1)
-        _checks.number("min_scale", min_scale, least=0, most=1)
+        checks.number("factor", factor, above=0, most=1)
+        checks.number("min_scale", min_scale, least=0, most=1)
         listed = tuple(when) if isinstance(when, Iterable) else (when,)
         if not all(isinstance(trigger, Trigger) for trigger in listed):
             raise TypeError(

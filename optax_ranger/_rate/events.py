@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ranger import _checks
+from optax_ranger._core import checks
 from optax_ranger._rate import locate, monitor
 from optax_ranger._rate import state as rate
 from optax_ranger._rate.state import RateState
@@ -75,7 +75,7 @@ def count_tokens(state: State, n: jax.typing.ArrayLike) -> State:
 
 def _words(n: Any) -> tuple[Any, Any]:
     """`n` as its high and low uint32 words."""
-    _checks.number("n", n, least=0, below=2**64)
+    checks.number("n", n, least=0, below=2**64)
     if not isinstance(n, jax.core.Tracer):
         if float(n) % 1:
             raise ValueError(f"n must be a whole number of tokens, got {n}.")

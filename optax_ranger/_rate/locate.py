@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
-from optax_ranger import _trees
+from optax_ranger._core import trees
 from optax_ranger._rate.state import RateState
-from optax_ranger._transforms import search
+from optax_ranger._state import find
 
 
 def _is_rate_state(node: Any) -> bool:
@@ -16,19 +16,19 @@ def _is_rate_state(node: Any) -> bool:
 
 
 def _is_boundary(node: Any) -> bool:
-    return isinstance(node, RateState) or _trees.is_variable(node)
+    return isinstance(node, RateState) or trees.is_variable(node)
 
 
 def plain(state: RateState) -> RateState:
     """`state` without NNX's wrappers."""
-    if not _trees.is_variable(state.decay_scale):
+    if not trees.is_variable(state.decay_scale):
         return state
-    return jax.tree.map(_trees.unwrap, state, is_leaf=_trees.is_variable)
+    return jax.tree.map(trees.unwrap, state, is_leaf=trees.is_variable)
 
 
 def rate_states(state: Any) -> list[RateState]:
     """Every rate state in `state`, wrappers and all."""
-    search.check_order(state)
+    find.check_order(state)
     return list(filter(_is_rate_state, jax.tree.leaves(state, is_leaf=_is_boundary)))
 
 
@@ -68,7 +68,7 @@ def apply(
     arguments: Callable[[RateState], tuple[Any, ...]] = lambda _: (),
 ) -> Any:
     """`state` with `transition` applied to each rate state; NNX's variables are set in place."""
-    search.check_order(state)
+    find.check_order(state)
     nodes, treedef = jax.tree.flatten(state, is_leaf=_is_boundary)
     # All arguments are checked before anything is set in place.
     found = {i: arguments(node) for i, node in enumerate(nodes) if _is_rate_state(node)}
@@ -80,7 +80,7 @@ def apply(
         if old is nodes[i]:
             nodes[i], rebuild = new, True
         else:
-            variables = jax.tree.leaves(nodes[i], is_leaf=_trees.is_variable)
+            variables = jax.tree.leaves(nodes[i], is_leaf=trees.is_variable)
             for variable, value in zip(variables, jax.tree.leaves(new), strict=True):
                 variable.set_value(value)
     return jax.tree.unflatten(treedef, nodes) if rebuild else state

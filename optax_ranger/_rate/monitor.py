@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_ranger import _checks
+from optax_ranger._core import checks
+from optax_ranger._core.leaves import cast, widest_float
 from optax_ranger._rate.progress import INT32_MAX
-from optax_ranger._transforms.leaves import cast, widest_float
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -56,9 +56,9 @@ class StallMonitor:
         stop_after: int | None = None,
     ) -> None:
         pairs = _metric_pairs({"loss": "min"} if metrics is None else metrics)
-        _checks.choice("combine", combine, ("first", "any", "all"))
+        checks.choice("combine", combine, ("first", "any", "all"))
         if stop_after is not None:
-            _checks.integer("stop_after", stop_after, most=INT32_MAX)
+            checks.integer("stop_after", stop_after, most=INT32_MAX)
         vars(self).update(
             metrics=pairs,
             combine=combine,
@@ -79,7 +79,7 @@ def _metric_pairs(metrics: Any) -> tuple[tuple[str, str], ...]:
             f"metrics must map names to 'min' or 'max', as in {{'loss': 'min'}}; got {metrics!r}."
         )
     for name, mode in modes.items():
-        _checks.choice(f"The mode of metrics[{name!r}]", mode, ("min", "max"))
+        checks.choice(f"The mode of metrics[{name!r}]", mode, ("min", "max"))
     return tuple(modes.items())
 
 
@@ -95,7 +95,7 @@ def _deltas(min_delta: Any, names: list[str]) -> tuple[float, ...]:
     else:
         deltas = [min_delta] * len(names)
     for delta in deltas:
-        _checks.number("min_delta", delta, least=0)
+        checks.number("min_delta", delta, least=0)
     return tuple(map(float, deltas))
 
 

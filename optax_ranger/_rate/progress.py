@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ranger._transforms.leaves import cast, widest_float
+from optax_ranger._core.leaves import cast, widest_float
 
 UNITS = ("updates", "tokens", "epochs")
 INT32_MAX = 2**31 - 1

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ranger import _checks
-from optax_ranger._transforms.leaves import cast, widest_float
+from optax_ranger._core import checks
+from optax_ranger._core.leaves import cast, widest_float
 
 
 def warmup_linear_decay_schedule(
@@ -31,10 +31,10 @@ def warmup_linear_decay_schedule(
         >>> [round(float(schedule(count)), 2) for count in (0, 9, 54, 99)]
         [0.1, 1.0, 0.5, 0.0]
     """
-    _checks.number("peak_value", peak_value, least=0)
-    _checks.number("total_steps", total_steps, above=0)
-    _checks.number("warmup_proportion", warmup_proportion, least=0, most=1)
-    _checks.number("end_value", end_value, least=0)
+    checks.number("peak_value", peak_value, least=0)
+    checks.number("total_steps", total_steps, above=0)
+    checks.number("warmup_proportion", warmup_proportion, least=0, most=1)
+    checks.number("end_value", end_value, least=0)
 
     def schedule(count: Any) -> jax.Array:
         t, peak, total, proportion, end = _floats(
@@ -67,10 +67,10 @@ def inverse_sqrt_schedule(
         >>> [round(float(schedule(count)), 2) for count in (0, 100, 400)]
         [1.0, 1.0, 0.5]
     """
-    _checks.number("peak_value", peak_value, least=0)
-    _checks.number("timescale", timescale, above=0)
+    checks.number("peak_value", peak_value, least=0)
+    checks.number("timescale", timescale, above=0)
     begin = timescale if start is None else start
-    _checks.number("start", begin)
+    checks.number("start", begin)
 
     def schedule(count: Any) -> jax.Array:
         p, peak, scale, since = _floats(count, peak_value, timescale, begin)

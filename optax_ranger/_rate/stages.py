@@ -5,17 +5,17 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from optax_ranger import _checks
+from optax_ranger._core import checks
+from optax_ranger._core.leaves import Leaves, cast, is_trained, per_leaf, widen, working_dtype
 from optax_ranger._rate import state as rate
 from optax_ranger._rate.decay import LRDecay
 from optax_ranger._rate.progress import UNITS
 from optax_ranger._rate.state import RateSettings, RateState
 from optax_ranger._rate.warmup import Warmup, share
-from optax_ranger._transforms import search
-from optax_ranger._transforms.leaves import Leaves, cast, is_trained, per_leaf, widen, working_dtype
+from optax_ranger._state import find
+from optax_ranger._state.reset import reset_if
 from optax_ranger._transforms.lookahead import LookaheadState
 from optax_ranger._transforms.master import check_outermost
-from optax_ranger._transforms.reset import reset_if
 
 
 class WithLearningRateState(NamedTuple):
@@ -106,10 +106,10 @@ def with_learning_rate(
         >>> print(f"{update:.3f}")
         -0.100
     """
-    _checks.transformation("direction", direction)
+    checks.transformation("direction", direction)
     if not callable(learning_rate):
-        _checks.hyperparameter("learning_rate", learning_rate)
-    _checks.choice("unit", unit, UNITS)
+        checks.hyperparameter("learning_rate", learning_rate)
+    checks.choice("unit", unit, UNITS)
     if warmup is not None and not isinstance(warmup, Warmup):
         raise TypeError(f"warmup must be a Warmup, such as Warmup(1000), got {warmup!r}.")
     if lr_decay is not None:
@@ -129,7 +129,7 @@ def with_learning_rate(
 
     def init(params: Any) -> WithLearningRateState:
         direction_state = inner.init(widen(params))
-        if search.find(direction_state, LookaheadState):
+        if find.find(direction_state, LookaheadState):
             raise ValueError(
                 "direction holds a lookahead, whose sync the rate and lr_decay must not scale. "
                 "Write lookahead(with_learning_rate(...)) instead."

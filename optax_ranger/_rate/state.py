@@ -8,13 +8,15 @@ import jax.numpy as jnp
 import optax
 from flax import serialization
 
+from optax_ranger._core.leaves import cast, widest_float
 from optax_ranger._rate import monitor as monitoring
 from optax_ranger._rate import triggers
 from optax_ranger._rate.decay import LRDecay
 from optax_ranger._rate.monitor import MonitorState, StallMonitor
 from optax_ranger._rate.progress import INT32_MAX, Progress
-from optax_ranger._transforms.leaves import cast, widest_float
-from optax_ranger._transforms.reset import resets
+from optax_ranger._state.reset import resets
+
+Arguments = tuple[tuple[str, float | str | None], ...]
 
 
 @jax.tree_util.register_static
@@ -24,6 +26,8 @@ class RateSettings:
 
     decay: LRDecay | None
     counts_tokens: bool
+    # What a resume compares. It is left out of equality, so a new value compiles nothing again.
+    arguments: Arguments = dataclasses.field(default=(), compare=False, repr=False)
 
     holds_rate_settings = True
 

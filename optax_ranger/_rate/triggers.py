@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ranger import _checks
+from optax_ranger._core import checks
 from optax_ranger._rate.progress import INT32_MAX, Progress
 
 Counters = dict[str, jax.Array]
@@ -16,7 +16,7 @@ Counters = dict[str, jax.Array]
 def _check_count(trigger: Any, name: str, least: int = 1, optional: bool = False) -> None:
     value = getattr(trigger, name)
     if not (optional and value is None):
-        _checks.integer(name, value, least=least, most=INT32_MAX)
+        checks.integer(name, value, least=least, most=INT32_MAX)
         object.__setattr__(trigger, name, int(value))
 
 

@@ -5,9 +5,9 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from optax_ranger import _checks
+from optax_ranger._core import checks
+from optax_ranger._core.leaves import cast, widest_float
 from optax_ranger._rate.progress import INT32_MAX, UNITS, Progress
-from optax_ranger._transforms.leaves import cast, widest_float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,10 +37,10 @@ class Warmup:
     cycle: bool = False
 
     def __post_init__(self) -> None:
-        _checks.choice("unit", self.unit, UNITS)
+        checks.choice("unit", self.unit, UNITS)
         most = 2**64 - 1 if self.unit == "tokens" else INT32_MAX
-        _checks.integer("length", self.length, most=most)
-        _checks.number("start", self.start, least=0)
+        checks.integer("length", self.length, most=most)
+        checks.number("start", self.start, least=0)
 
 
 def share(warmup: Warmup, elapsed: Progress) -> jax.Array:

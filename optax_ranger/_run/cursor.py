@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from optax_ranger import _trees
 from optax_ranger._checkpoint import checksum, plain
-from optax_ranger._run.batches import Batches
+from optax_ranger._core import trees
+from optax_ranger._run.data.batches import Batches
 
 END = object()
 
@@ -112,5 +112,5 @@ def _leaf_fingerprint(leaf: Any) -> Any:
 
 def fingerprint(batch: Any) -> str:
     """A checksum of a batch's structure and values."""
-    parts = [(path, _leaf_fingerprint(leaf)) for path, leaf in _trees.leaves_with_paths(batch)]
+    parts = [(path, _leaf_fingerprint(leaf)) for path, leaf in trees.leaves_with_paths(batch)]
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from optax_ranger import _checks
+from optax_ranger._core import checks
 from optax_ranger._rate import locate
 from optax_ranger._rate.status import read as read_status
 
@@ -18,9 +18,9 @@ def check_counts(save_every: Any, keep_best: Any, seed: Any, **optional: Any) ->
         raise ValueError(f"save_every must not be negative, got {save_every}.")
     for name, value in optional.items():
         if value is not None:
-            _checks.integer(name, value)
-    _checks.integer("keep_best", keep_best, least=0)
-    _checks.integer("seed", seed, least=0, most=2**32 - 1)
+            checks.integer(name, value)
+    checks.integer("keep_best", keep_best, least=0)
+    checks.integer("seed", seed, least=0, most=2**32 - 1)
 
 
 def tokens_counted(state: Any) -> list[int] | None:

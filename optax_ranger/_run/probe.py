@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optax_ranger._core.leaves import widest_float
+from optax_ranger._core.trees import is_variable, unwrap
 from optax_ranger._rate import locate
 from optax_ranger._rate.state import RateState
-from optax_ranger._transforms.leaves import widest_float
-from optax_ranger._trees import is_variable, unwrap
 
 
 class Rate(NamedTuple):

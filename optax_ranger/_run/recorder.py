@@ -6,11 +6,11 @@ import time
 from typing import Any
 
 from optax_ranger._checkpoint import processes
+from optax_ranger._core.trees import is_variable, unwrap
 from optax_ranger._rate.state import RateState
 from optax_ranger._run.display import Display
 from optax_ranger._run.history import History, Row
 from optax_ranger._run.probe import Rate, RateFinder, Reading, split_logged
-from optax_ranger._trees import is_variable, unwrap
 
 _SECONDS_BETWEEN_DRAINS = 0.1
 _MOST_UNDRAINED = 64

@@ -11,8 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from optax_ranger._checkpoint import arrays, compare, layout, manifest, processes, reading
-from optax_ranger._checkpoint.carry import Plan
+from optax_ranger._checkpoint import arrays, compare, manifest, processes, reading
 from optax_ranger._checkpoint.compare import Difference
 from optax_ranger._checkpoint.errors import CheckpointMismatch
 from optax_ranger._checkpoint.folder import Folder
@@ -20,6 +19,8 @@ from optax_ranger._checkpoint.manifest import Manifest
 from optax_ranger._run.display import Display
 from optax_ranger._run.feed import Feed
 from optax_ranger._run.judge import Judge
+from optax_ranger._state import layout
+from optax_ranger._state.carry import Plan
 
 _CHANGES = ("config", "seed", "decay", "data", "state")
 

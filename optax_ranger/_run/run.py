@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import jax
 
-from optax_ranger._checkpoint import layout, plain, processes, writing
+from optax_ranger._checkpoint import plain, processes, writing
 from optax_ranger._checkpoint.folder import Folder
 from optax_ranger._rate import locate
 from optax_ranger._rate.decay import check_monitor
@@ -25,6 +25,7 @@ from optax_ranger._run.lock import Lock
 from optax_ranger._run.recorder import Recorder
 from optax_ranger._run.resume import Resume, allowed_changes
 from optax_ranger._run.signals import Clock, Interrupts
+from optax_ranger._state import layout
 
 
 class Run:

@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ranger import _checks
-from optax_ranger._transforms import masks
-from optax_ranger._transforms.leaves import Leaves, cast, per_leaf, working_dtype
+from optax_ranger._core import checks, masks
+from optax_ranger._core.leaves import Leaves, cast, per_leaf, working_dtype
 
 
 @per_leaf()
@@ -39,7 +38,7 @@ def centralize_gradients(
         >>> tx.update(kernel, tx.init(kernel))[0].tolist()
         [[-1.0, -10.0], [1.0, 10.0]]
     """
-    _checks.whole_number("min_ndim", min_ndim, least=2)
+    checks.whole_number("min_ndim", min_ndim, least=2)
     masks.check_mask("mask", mask)
 
     def init(params: Any) -> optax.EmptyState:

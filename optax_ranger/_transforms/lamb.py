@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ranger import _checks
-from optax_ranger._transforms import masks, moments, norms, trust
-from optax_ranger._transforms.leaves import Leaves, cast, per_leaf
+from optax_ranger._core import checks, masks
+from optax_ranger._core.leaves import Leaves, cast, per_leaf
+from optax_ranger._state.reset import resets
+from optax_ranger._transforms import moments, norms, trust
 from optax_ranger._transforms.moments import Coefficients
-from optax_ranger._transforms.reset import resets
 
 _TINY = 2**13
 
@@ -146,7 +146,7 @@ def scale_by_lamb(
     def update(
         updates: Any, state: Any, params: Any = None, **extra_args: Any
     ) -> tuple[Any, ScaleByLambState]:
-        _checks.has_params("LAMB", params)
+        checks.has_params("LAMB", params)
         count = optax.safe_increment(state.count)
         decay = moments.decay_at(weight_decay, state.weight_decay_count)
         c = moments.coefficients(count, b1, b2, eps, eps_root, decay)

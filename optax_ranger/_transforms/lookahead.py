@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ranger import _checks
-from optax_ranger._transforms.leaves import (
+from optax_ranger._core import checks
+from optax_ranger._core.leaves import (
     Leaves,
     cast,
     dtype_of,
@@ -16,8 +16,8 @@ from optax_ranger._transforms.leaves import (
     working_dtype,
     zeros,
 )
+from optax_ranger._state.reset import reset_if, resets
 from optax_ranger._transforms.master import check_outermost
-from optax_ranger._transforms.reset import reset_if, resets
 
 
 @resets("fast_state")
@@ -69,9 +69,9 @@ def lookahead(
         >>> print(f"{w:.2f} {orx.slow_params(state, w):.2f}")
         1.55 1.75
     """
-    _checks.transformation("fast_optimizer", fast_optimizer)
-    _checks.whole_number("sync_period", sync_period, least=1, below=2**31)
-    _checks.hyperparameter("slow_step_size", slow_step_size, least=0, most=1)
+    checks.transformation("fast_optimizer", fast_optimizer)
+    checks.whole_number("sync_period", sync_period, least=1, below=2**31)
+    checks.hyperparameter("slow_step_size", slow_step_size, least=0, most=1)
     fast = optax.with_extra_args_support(fast_optimizer)
 
     def init(params: Any) -> LookaheadState:
@@ -82,7 +82,7 @@ def lookahead(
     def update(
         updates: Any, state: Any, params: Any = None, **extra_args: Any
     ) -> tuple[Any, LookaheadState]:
-        _checks.has_params("lookahead", params)
+        checks.has_params("lookahead", params)
         leaves = Leaves(updates, params, rows=True)
         steps, fast_state = leaves.through(fast, state.fast_state, params, extra_args)
         first = state.since_sync == 0

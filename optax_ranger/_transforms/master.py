@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ranger import _checks
-from optax_ranger._transforms.leaves import (
+from optax_ranger._core import checks
+from optax_ranger._core.leaves import (
     Leaves,
     cast,
     dtype_of,
@@ -17,7 +17,7 @@ from optax_ranger._transforms.leaves import (
     working_dtype,
     zeros,
 )
-from optax_ranger._transforms.reset import resets
+from optax_ranger._state.reset import resets
 
 
 @resets("inner_state")
@@ -76,7 +76,7 @@ def with_master_weights(tx: optax.GradientTransformation) -> optax.GradientTrans
         >>> print(f"{float(w):.2f}")
         0.90
     """
-    _checks.transformation("tx", tx)
+    checks.transformation("tx", tx)
     inner = optax.with_extra_args_support(tx)
 
     def init(params: Any) -> MasterWeightsState:
@@ -86,7 +86,7 @@ def with_master_weights(tx: optax.GradientTransformation) -> optax.GradientTrans
     def update(
         updates: Any, state: Any, params: Any = None, **extra_args: Any
     ) -> tuple[Any, MasterWeightsState]:
-        _checks.has_params("with_master_weights", params)
+        checks.has_params("with_master_weights", params)
 
         def current(p: Any, master: Any) -> Any:
             if not is_trained(p) or dtype_of(p) == master.dtype:

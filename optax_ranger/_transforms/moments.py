@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_ranger import _checks
-from optax_ranger._transforms import masks
-from optax_ranger._transforms.leaves import cast, real_dtype, widest_float, working_dtype, zeros
+from optax_ranger._core import checks, masks
+from optax_ranger._core.leaves import cast, real_dtype, widest_float, working_dtype, zeros
 
 # Stands in for a rate of 0, whose logarithm would put NaN into gradients.
 _SMALLEST_RATE = 1e-30
@@ -103,15 +102,15 @@ def check_arguments(
     b1: Any, b2: Any, eps: Any, eps_root: Any, weight_decay: Any, mask: Any, mu_dtype: Any
 ) -> None:
     """Checks the arguments that RAdam and LAMB have in common."""
-    _checks.hyperparameter("b1", b1, least=0, below=1)
-    _checks.hyperparameter("b2", b2, least=0, below=1)
-    _checks.hyperparameter("eps", eps, least=0)
-    _checks.hyperparameter("eps_root", eps_root, least=0)
+    checks.hyperparameter("b1", b1, least=0, below=1)
+    checks.hyperparameter("b2", b2, least=0, below=1)
+    checks.hyperparameter("eps", eps, least=0)
+    checks.hyperparameter("eps_root", eps_root, least=0)
     if not callable(weight_decay):
-        _checks.hyperparameter("weight_decay", weight_decay, least=0)
+        checks.hyperparameter("weight_decay", weight_decay, least=0)
     masks.check_mask("mask", mask)
     if isinstance(mu_dtype, jax.Array):
-        raise _checks.static_args_error("mu_dtype", mu_dtype)
+        raise checks.static_args_error("mu_dtype", mu_dtype)
     if mu_dtype is not None and not _is_float_dtype(mu_dtype):
         raise ValueError(f"mu_dtype must be a floating-point dtype or None, got {mu_dtype!r}.")
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_ranger._transforms.leaves import cast, real_dtype
+from optax_ranger._core.leaves import cast, real_dtype
 from optax_ranger._transforms.moments import sqrt, squared_magnitude
 
 _FOLD = 16

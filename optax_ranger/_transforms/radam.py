@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ranger import _checks
-from optax_ranger._transforms import masks, moments
-from optax_ranger._transforms.leaves import Leaves, cast, per_leaf, widest_float
+from optax_ranger._core import checks, masks
+from optax_ranger._core.leaves import Leaves, cast, per_leaf, widest_float
+from optax_ranger._state.reset import resets
+from optax_ranger._transforms import moments
 from optax_ranger._transforms.moments import Coefficients
 from optax_ranger._transforms.rectifier import rectifier
-from optax_ranger._transforms.reset import resets
 
 # Merged leaves wait for one another's gradients, which for large ones would cost memory.
 _MERGE_UP_TO = 2**16
@@ -79,8 +79,8 @@ def scale_by_radam(
         3.000
     """
     moments.check_arguments(b1, b2, eps, eps_root, weight_decay, mask, mu_dtype)
-    _checks.hyperparameter("threshold", threshold, least=4)
-    _checks.choice("unrectified", unrectified, ("momentum", "skip"))
+    checks.hyperparameter("threshold", threshold, least=4)
+    checks.choice("unrectified", unrectified, ("momentum", "skip"))
 
     def init(params: Any) -> ScaleByRAdamState:
         masks.flags("mask", mask, params)

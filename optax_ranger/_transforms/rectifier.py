@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optax_ranger._transforms.leaves import cast
+from optax_ranger._core.leaves import cast
 from optax_ranger._transforms.moments import Rate
 
 

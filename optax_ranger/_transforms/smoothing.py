@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ranger import _checks
-from optax_ranger._transforms.leaves import (
+from optax_ranger._core import checks
+from optax_ranger._core.leaves import (
     Leaves,
     cast,
     is_trained,
@@ -16,7 +16,7 @@ from optax_ranger._transforms.leaves import (
     widen,
     widest_float,
 )
-from optax_ranger._transforms.reset import resets
+from optax_ranger._state.reset import resets
 
 
 @resets()
@@ -51,7 +51,7 @@ def smooth_params(rate: jax.typing.ArrayLike = 1e-4) -> optax.GradientTransforma
         >>> print(f"{w + update:.1f} {orx.smoothed_params(state):.1f}")
         1.0 1.1
     """
-    _checks.hyperparameter("rate", rate, least=0, most=1)
+    checks.hyperparameter("rate", rate, least=0, most=1)
 
     def init(params: Any) -> SmoothParamsState:
         # A copy, since the same buffer cannot be donated as both parameters and state.
@@ -61,7 +61,7 @@ def smooth_params(rate: jax.typing.ArrayLike = 1e-4) -> optax.GradientTransforma
     def update(
         updates: Any, state: Any, params: Any = None, **extra_args: Any
     ) -> tuple[Any, SmoothParamsState]:
-        _checks.has_params("smooth_params", params)
+        checks.has_params("smooth_params", params)
         leaves = Leaves(updates, params)
         count = optax.safe_increment(state.smoothed_count)
         weight = jnp.maximum(cast(rate, widest_float()), 9 / (cast(count, widest_float()) + 9))

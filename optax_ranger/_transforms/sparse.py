@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ranger import _checks, _trees
-from optax_ranger._transforms.leaves import Leaves, cast, is_gradient, update_dtype, working_dtype
+from optax_ranger._core import checks, trees
+from optax_ranger._core.leaves import Leaves, cast, is_gradient, update_dtype, working_dtype
 from optax_ranger._transforms.rows import RowGradient
 
 __all__ = ["RowGradient", "scatter_rows"]
@@ -21,7 +21,7 @@ def _dense(keys: Any, rows: Any, table: Any) -> Any:
     is_integer = jnp.issubdtype(indices.dtype, jnp.integer)
     if not (is_integer and table.ndim and values.shape == indices.shape + table.shape[1:]):
         raise ValueError(
-            f"The RowGradient of {_trees.show(tuple(map(_trees.key_name, keys)))} needs integer "
+            f"The RowGradient of {trees.show(tuple(map(trees.key_name, keys)))} needs integer "
             f"indices and values of shape indices.shape + {table.shape[1:]}; got indices "
             f"{indices.dtype}{list(indices.shape)} and values of shape {values.shape}."
         )
@@ -57,7 +57,7 @@ def scatter_rows() -> optax.GradientTransformationExtraArgs:
     """
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
-        _checks.has_params("scatter_rows", params)
+        checks.has_params("scatter_rows", params)
         leaves = Leaves(
             jax.tree.map_with_path(_dense, updates, params, is_leaf=is_gradient), params
         )

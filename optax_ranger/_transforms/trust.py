@@ -6,9 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optax_ranger import _checks, _trees
-from optax_ranger._transforms import masks
-from optax_ranger._transforms.leaves import cast, is_none, is_trained
+from optax_ranger._core import checks, masks, trees
+from optax_ranger._core.leaves import cast, is_none, is_trained
 from optax_ranger._transforms.norms import Squares
 
 
@@ -20,16 +19,16 @@ def check_bounds(name: str, bounds: Any) -> None:
         raise ValueError(f"{name} must be (low, high) or None, got {bounds!r}.")
     low, high = bounds
     if low is not None:
-        _checks.number(f"{name}[0]", low, least=0)
+        checks.number(f"{name}[0]", low, least=0)
     if high is not None and not (isinstance(high, float) and high == float("inf")):
         known = low is not None and not isinstance(low, jax.core.Tracer)
-        _checks.number(f"{name}[1]", high, least=float(low) if known else 0)
+        checks.number(f"{name}[1]", high, least=float(low) if known else 0)
 
 
 def check_stack_axes(stack_axes: Any) -> None:
     """Refuses a lone value that is not a Python or NumPy integer."""
     if isinstance(stack_axes, jax.Array | bool):
-        raise _checks.static_args_error("stack_axes", stack_axes)
+        raise checks.static_args_error("stack_axes", stack_axes)
     if isinstance(stack_axes, str | float):
         raise TypeError(
             "stack_axes must be an int, a tree of ints and None, or a function that gives one; "
@@ -39,7 +38,7 @@ def check_stack_axes(stack_axes: Any) -> None:
 
 def norm_axes(stack_axes: Any, tree: Any) -> list[tuple[int, ...]]:
     """For each leaf, the axes that its norms are taken over: all but that of its layers."""
-    leaves = _trees.leaves_with_paths(tree, is_none)
+    leaves = trees.leaves_with_paths(tree, is_none)
     stacked = masks.by_leaf("stack_axes", stack_axes, tree)
     found = []
     for (path, leaf), axis in zip(leaves, stacked, strict=True):
@@ -50,7 +49,7 @@ def norm_axes(stack_axes: Any, tree: Any) -> list[tuple[int, ...]]:
         is_int = isinstance(axis, numbers.Integral) and not isinstance(axis, bool)
         if not (is_int and -ndim <= axis < ndim):
             raise ValueError(
-                f"stack_axes gives {axis!r} for {_trees.show(path)}, of shape {jnp.shape(leaf)}. "
+                f"stack_axes gives {axis!r} for {trees.show(path)}, of shape {jnp.shape(leaf)}. "
                 "Give a tree or a function with an axis for each stacked leaf, None for the rest."
             )
         found.append(tuple(k for k in range(ndim) if k != axis % ndim))

@@ -8,12 +8,12 @@ from typing import Any, TypeAlias
 import jax
 import optax
 
+from optax_ranger._core.masks import exclude
 from optax_ranger._optimizers import lamb, radam
 from optax_ranger._rate.decay import LRDecay
 from optax_ranger._rate.schedules import warmup_linear_decay_schedule
 from optax_ranger._rate.stages import with_learning_rate
 from optax_ranger._transforms.lookahead import lookahead
-from optax_ranger._transforms.masks import exclude
 from optax_ranger.compat import _files, _keras_parts
 from optax_ranger.compat._compose import accumulated, chain
 from optax_ranger.compat._keras_schedules import scalar_or_schedule

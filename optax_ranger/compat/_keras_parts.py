@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ranger._transforms.leaves import cast, is_trained, widest_float, working_dtype
+from optax_ranger._core.leaves import cast, is_trained, widest_float, working_dtype
 
 
 def scale_by_adam(b1: float, b2: float, eps: float, amsgrad: bool) -> optax.GradientTransformation:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from optax_ranger import _checks
+from optax_ranger._core import checks
 
 _WORDS = {
     **dict.fromkeys(("true", "yes", "y", "on", "1"), True),
@@ -42,7 +42,7 @@ def suggestion(name: str, choices: Collection[str]) -> str:
 
 
 def number(name: str, value: Any, **bounds: float) -> float:
-    """A number, or text that spells one, within the bounds of `_checks.number`."""
+    """A number, or text that spells one, within the bounds of `checks.number`."""
     spelled = _NUMBER.fullmatch(value.strip()) if isinstance(value, str) else None
     try:
         if isinstance(value, bool | bytes) or (isinstance(value, str) and not spelled):
@@ -50,7 +50,7 @@ def number(name: str, value: Any, **bounds: float) -> float:
         result = float(spelled[1] if spelled else value)
     except (TypeError, ValueError, OverflowError):
         raise ValueError(f"{name} must be a number, got {brief(value)}.") from None
-    _checks.number(name, result, **bounds)
+    checks.number(name, result, **bounds)
     return result
 
 

@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 import jax
 import optax
 
+from optax_ranger._core.masks import exclude
 from optax_ranger._optimizers import lamb, radam
 from optax_ranger._rate.decay import LRDecay
 from optax_ranger._transforms.centralize import centralize_gradients
 from optax_ranger._transforms.lookahead import lookahead
-from optax_ranger._transforms.masks import exclude
 from optax_ranger.compat import _files
 from optax_ranger.compat._compose import chain
 from optax_ranger.compat._settings import Settings, brief, number

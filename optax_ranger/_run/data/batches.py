@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from optax_ranger import _checks, _trees
+from optax_ranger._core import checks, trees
 
 
 class Batches:
@@ -38,8 +38,8 @@ class Batches:
         shuffle: bool = True,
         drop_remainder: bool = True,
     ) -> None:
-        _checks.integer("batch_size", batch_size)
-        _checks.integer("seed", seed, least=0)
+        checks.integer("batch_size", batch_size)
+        checks.integer("seed", seed, least=0)
         examples = _common_length(arrays)
         if batch_size > examples:
             raise ValueError(f"batch_size is {batch_size}, and there are {examples} examples.")
@@ -56,7 +56,7 @@ class Batches:
 
     def epoch(self, number: int) -> Iterator[Any]:
         """The batches of epoch `number`, from 1."""
-        _checks.integer("number", number)
+        checks.integer("number", number)
         return self._from(number, 0)
 
     def _settings(self) -> dict[str, Any]:
@@ -81,13 +81,13 @@ class Batches:
 
 def _common_length(arrays: Any) -> int:
     lengths = {}
-    for path, leaf in _trees.leaves_with_paths(arrays):
+    for path, leaf in trees.leaves_with_paths(arrays):
         if not isinstance(leaf, np.ndarray | jax.Array) or leaf.ndim == 0:
             raise TypeError(
                 f"arrays must hold NumPy or JAX arrays with an axis of examples, and holds a "
-                f"{type(leaf).__name__} at {_trees.show(path)}. Convert it with np.asarray."
+                f"{type(leaf).__name__} at {trees.show(path)}. Convert it with np.asarray."
             )
-        lengths[_trees.show(path)] = len(leaf)
+        lengths[trees.show(path)] = len(leaf)
     if len(set(lengths.values())) != 1:
         raise ValueError(f"arrays must be one or more arrays of equal length, got {lengths}.")
     return next(iter(lengths.values()))

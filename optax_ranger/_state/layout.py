@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ranger import _trees
-from optax_ranger._trees import Path
+from optax_ranger._core import trees
+from optax_ranger._core.trees import Path
 
 Entry = dict[str, Any]
 
@@ -39,7 +39,7 @@ def path_of(key: str) -> Path:
 
 def show(key: str) -> str:
     """A key as it appears in messages."""
-    return _trees.show(path_of(key))
+    return trees.show(path_of(key))
 
 
 def nest(items: Iterable[tuple[Path, Any]]) -> Any:
@@ -57,18 +57,18 @@ def nest(items: Iterable[tuple[Path, Any]]) -> Any:
 
 def _as_pytree(state: Any) -> Any:
     """`state`, with NNX objects that are not pytrees replaced by their variables."""
-    if not any(map(_trees.is_nnx_object, jax.tree.leaves(state))):
+    if not any(map(trees.is_nnx_object, jax.tree.leaves(state))):
         return state
-    return jax.tree.map(lambda x: _trees.nnx().state(x) if _trees.is_nnx_object(x) else x, state)
+    return jax.tree.map(lambda x: trees.nnx().state(x) if trees.is_nnx_object(x) else x, state)
 
 
 def leaves(state: Any) -> dict[str, Any]:
     """The leaves by key, in JAX's order."""
     table = {}
-    for path, leaf in _trees.leaves_with_paths(_as_pytree(state)):
+    for path, leaf in trees.leaves_with_paths(_as_pytree(state)):
         key = key_of(path)
         if key in table:
-            raise ValueError(f"state has two leaves at {_trees.show(path)}; rename one.")
+            raise ValueError(f"state has two leaves at {trees.show(path)}; rename one.")
         table[key] = leaf
     return table
 
@@ -77,10 +77,10 @@ def node_types(state: Any) -> dict[str, str]:
     """The class of each node with leaves that is more than a plain container."""
     return {
         key_of(path): type(node).__name__
-        for path, node in _trees.walk(_as_pytree(state))
+        for path, node in trees.walk(_as_pytree(state))
         if type(node).__name__ not in _PLAIN_CONTAINERS
         and not isinstance(node, jax.Array | np.ndarray)
-        and _trees.children(node)
+        and trees.children(node)
     }
 
 
@@ -89,12 +89,12 @@ def rebuild(like: Any, values: dict[str, Any]) -> Any:
     new = jax.tree.unflatten(jax.tree.structure(_as_pytree(like)), values.values())
 
     def keep_identity(old: Any, restored: Any) -> Any:
-        if not _trees.is_nnx_object(old):
+        if not trees.is_nnx_object(old):
             return restored
-        _trees.nnx().update(old, _trees.nnx().state(restored))
+        trees.nnx().update(old, trees.nnx().state(restored))
         return old
 
-    return jax.tree.map(keep_identity, like, new, is_leaf=_trees.is_nnx_object)
+    return jax.tree.map(keep_identity, like, new, is_leaf=trees.is_nnx_object)
 
 
 def describe(key: str, leaf: Any) -> Entry:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import optax
 
-from optax_ranger import _trees
+from optax_ranger._core import trees
 from optax_ranger._transforms.lookahead import LookaheadState
 
 
@@ -32,18 +32,18 @@ def _looks_like_params(tree: Any) -> bool:
     holds_state = any(
         isinstance(node, tuple)
         and (type(node).__name__.endswith("State") or type(node).__module__.startswith("optax."))
-        for _, node in _trees.walk(tree)
+        for _, node in trees.walk(tree)
     )
     return bool(jax.tree.leaves(tree)) and not holds_state
 
 
 def params_of(state: Any, params: Any, who: str) -> Any:
     """`params` as a tree of arrays; if it is None, the parameters that `state` holds."""
-    nnx = _trees.nnx()
-    objects = list(filter(_trees.is_nnx_object, jax.tree.leaves(state, _trees.is_nnx_object)))
+    nnx = trees.nnx()
+    objects = list(filter(trees.is_nnx_object, jax.tree.leaves(state, trees.is_nnx_object)))
     if params is None:
         models = [x for x in objects if isinstance(x, nnx.Module)]
-        named = dict(_trees.children(state) or ())
+        named = dict(trees.children(state) or ())
         if len(models) == 1:
             params = models[0]
         elif "params" in named:
@@ -52,7 +52,7 @@ def params_of(state: Any, params: Any, who: str) -> Any:
             params = named["0"]
         else:
             raise ValueError(f"This state holds no parameters: call {who}(state, params).")
-    if _trees.is_nnx_object(params):
+    if trees.is_nnx_object(params):
         optimizers = [x for x in objects if isinstance(x, nnx.Optimizer)]
         return nnx.state(params, optimizers[0].wrt if len(optimizers) == 1 else nnx.Param)
     return params
@@ -71,7 +71,7 @@ def _decays_after_lookahead(node: Any) -> tuple[set[bool], set[bool]]:
         return set(), {False}
     lookaheads: set[bool] = set()
     decays: set[bool] = set()
-    for _, child in _trees.children(node) or ():
+    for _, child in trees.children(node) or ():
         more_lookaheads, more_decays = _decays_after_lookahead(child)
         # Two masked stages are the usual way to give separate parameters separate optimizers.
         overlap = any(not (a and b) for a in lookaheads for b in more_decays)

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_ranger import _checks, _trees
-from optax_ranger._transforms.leaves import is_none
+from optax_ranger._core import checks, trees
+from optax_ranger._core.leaves import is_none
 
 
 def exclude(*names: str | re.Pattern[str], min_ndim: int = 0) -> Callable[[Any], Any]:
@@ -40,7 +40,7 @@ def exclude(*names: str | re.Pattern[str], min_ndim: int = 0) -> Callable[[Any],
                 "names must be non-empty strings or compiled patterns, one to an argument, "
                 f"as in exclude('bias', 'norm'); got {name!r}."
             )
-    _checks.integer("min_ndim", min_ndim, least=0)
+    checks.integer("min_ndim", min_ndim, least=0)
     patterns = [re.compile(re.escape(n), re.I) if isinstance(n, str) else n for n in names]
     may_warn = bool(names)
 
@@ -48,8 +48,8 @@ def exclude(*names: str | re.Pattern[str], min_ndim: int = 0) -> Callable[[Any],
         return any(pattern.search(path) for pattern in patterns)
 
     def keeps(keys: Any, leaf: Any) -> bool:
-        path = "/".join(map(_trees.key_name, keys))
-        return jnp.ndim(_trees.unwrap(leaf)) >= min_ndim and not is_named(path)
+        path = "/".join(map(trees.key_name, keys))
+        return jnp.ndim(trees.unwrap(leaf)) >= min_ndim and not is_named(path)
 
     def mask(params: Any) -> Any:
         nonlocal may_warn
@@ -60,7 +60,7 @@ def exclude(*names: str | re.Pattern[str], min_ndim: int = 0) -> Callable[[Any],
             )
         if may_warn:
             # What optax.masked hides from this optimizer still shows that a name is no typo.
-            leaves = _trees.leaves_with_paths(params, lambda x: isinstance(x, optax.MaskedNode))
+            leaves = trees.leaves_with_paths(params, lambda x: isinstance(x, optax.MaskedNode))
             paths = ["/".join(path) for path, _ in leaves]
             may_warn = not paths
             if paths and not any(map(is_named, paths)):
@@ -69,7 +69,7 @@ def exclude(*names: str | re.Pattern[str], min_ndim: int = 0) -> Callable[[Any],
                     f"The paths look like {paths[:5]}.",
                     stacklevel=2,
                 )
-        return jax.tree.map_with_path(keeps, params, is_leaf=_trees.is_variable)
+        return jax.tree.map_with_path(keeps, params, is_leaf=trees.is_variable)
 
     return mask
 
@@ -77,7 +77,7 @@ def exclude(*names: str | re.Pattern[str], min_ndim: int = 0) -> Callable[[Any],
 def check_mask(name: str, mask: Any) -> None:
     """Refuses a lone value, which is what `inject_hyperparams` makes of a mask function."""
     if isinstance(mask, bool | int | float | np.generic | np.ndarray | jax.Array):
-        error = _checks.static_args_error(name, mask)
+        error = checks.static_args_error(name, mask)
         raise ValueError(f"{error} A mask is a tree of bools, or a function that gives one.")
     if isinstance(mask, str):
         raise TypeError(f"{name} must be a tree of bools or a function, such as exclude({mask!r}).")
@@ -89,24 +89,24 @@ def by_leaf(name: str, setting: Any, tree: Any) -> list[Any]:
     `setting` is a tree, a prefix of one, or a function from `tree` to either. It is matched by
     path, so that it may also cover leaves that `optax.masked` has hidden.
     """
-    leaves = _trees.leaves_with_paths(tree, is_none)
+    leaves = trees.leaves_with_paths(tree, is_none)
     if not leaves:  # optax.tree_map_params calls init with a stand-in that no mask would know.
         return []
     if callable(setting) and all(map(callable, jax.tree.leaves(setting))):
         # NNX gives variables to init and arrays to update. The function must see the same paths.
-        setting = setting(jax.tree.map(_trees.unwrap, tree, is_leaf=_trees.is_variable))
-    values = dict(_trees.leaves_with_paths(setting, is_none))
+        setting = setting(jax.tree.map(trees.unwrap, tree, is_leaf=trees.is_variable))
+    values = dict(trees.leaves_with_paths(setting, is_none))
     found = []
     for path, leaf in leaves:
         prefix = next((path[:n] for n in range(len(path) + 1) if path[:n] in values), None)
         if prefix is None and leaf is not None:
             raise ValueError(
-                f"{name} has no entry for the parameter {_trees.show(path)}. "
-                f"Its entries look like {[_trees.show(p) for p in list(values)[:5]]}."
+                f"{name} has no entry for the parameter {trees.show(path)}. "
+                f"Its entries look like {[trees.show(p) for p in list(values)[:5]]}."
             )
         value = None if prefix is None else values[prefix]
         if isinstance(value, jax.core.Tracer):
-            raise _checks.static_args_error(name, value)
+            raise checks.static_args_error(name, value)
         found.append(value)
     return found
 

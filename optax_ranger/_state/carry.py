@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ranger import _trees
-from optax_ranger._checkpoint import arrays, layout, manifest, roles
-from optax_ranger._checkpoint.layout import Entry
+from optax_ranger._checkpoint import arrays, manifest
+from optax_ranger._core import trees
+from optax_ranger._state import layout, roles
+from optax_ranger._state.layout import Entry
 
 State = TypeVar("State")
 
@@ -111,7 +112,7 @@ class Plan:
 
 
 def _afresh(keys: Collection[str], taken: set[str]) -> list[str]:
-    return [_trees.show(layout.path_of(key)) for key in keys if key not in taken]
+    return [trees.show(layout.path_of(key)) for key in keys if key not in taken]
 
 
 def carry_over(old_state: Any, new_state: State) -> tuple[State, list[str]]:

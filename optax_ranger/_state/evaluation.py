@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optax_ranger import _trees
-from optax_ranger._transforms import search
-from optax_ranger._transforms.leaves import cast, dtype_of, is_trained
+from optax_ranger._core import trees
+from optax_ranger._core.leaves import cast, dtype_of, is_trained
+from optax_ranger._state import find
 from optax_ranger._transforms.lookahead import LookaheadState
 from optax_ranger._transforms.smoothing import SmoothParamsState
 
@@ -21,19 +21,19 @@ def _choose(use_param: Any, param: Any, copy: Any) -> jax.Array:
 
 def _overlay(who: str, params: Any, copies: list[tuple[Any, Any]]) -> Any:
     """`params` with each `(tree, unset)` of `copies` laid over it by path, unless `unset`."""
-    leaves = dict(_trees.leaves_with_paths(params))
+    leaves = dict(trees.leaves_with_paths(params))
     taken = set()
     for tree, unset in copies:
-        for path, copy in _trees.leaves_with_paths(tree):
+        for path, copy in trees.leaves_with_paths(tree):
             if path not in leaves or jnp.shape(leaves[path]) != jnp.shape(copy):
                 raise ValueError(
-                    f"{who}: the optimizer holds {_trees.show(path)} of shape {jnp.shape(copy)}, "
+                    f"{who}: the optimizer holds {trees.show(path)} of shape {jnp.shape(copy)}, "
                     "and params does not. Pass the parameters that it updates; a wrapper that "
                     "changes their structure, such as optax.flatten, cannot be seen through."
                 )
             if path in taken:
                 raise ValueError(
-                    f"{who}: several optimizers in this state hold {_trees.show(path)}. "
+                    f"{who}: several optimizers in this state hold {trees.show(path)}. "
                     "Pass the state of one, with its params."
                 )
             taken.add(path)
@@ -65,12 +65,12 @@ def slow_params(state: Any, params: Any = None) -> Any:
         >>> print(f"{w:.1f} {orx.slow_params(state, w):.1f}")
         1.9 2.0
     """
-    search.check_order(state)
+    find.check_order(state)
     copies = [
-        (found.slow_snapshot, _trees.unwrap(found.since_sync) == 0)
-        for found in search.find(state, LookaheadState)
+        (found.slow_snapshot, trees.unwrap(found.since_sync) == 0)
+        for found in find.find(state, LookaheadState)
     ]
-    return _overlay("slow_params", search.params_of(state, params, "slow_params"), copies)
+    return _overlay("slow_params", find.params_of(state, params, "slow_params"), copies)
 
 
 def smoothed_params(state: Any, params: Any = None) -> Any:
@@ -91,10 +91,10 @@ def smoothed_params(state: Any, params: Any = None) -> Any:
         >>> print(f"{orx.smoothed_params(state):.1f}")
         1.1
     """
-    found = search.find(state, SmoothParamsState)
+    found = find.find(state, SmoothParamsState)
     if not found:
         raise ValueError("This state holds no average: end the chain with smooth_params().")
     if params is None and len(found) == 1:
-        return jax.tree.map(_trees.unwrap, found[0].smoothed, is_leaf=_trees.is_variable)
-    copies = [(x.smoothed, _trees.unwrap(x.smoothed_count) == 0) for x in found]
-    return _overlay("smoothed_params", search.params_of(state, params, "smoothed_params"), copies)
+        return jax.tree.map(trees.unwrap, found[0].smoothed, is_leaf=trees.is_variable)
+    copies = [(x.smoothed, trees.unwrap(x.smoothed_count) == 0) for x in found]
+    return _overlay("smoothed_params", find.params_of(state, params, "smoothed_params"), copies)

@@ -6,7 +6,7 @@ import jax
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from optax_ranger import _checks, _trees
+from optax_ranger._core import checks, trees
 
 
 def _beside(params: Any, state: Any) -> Any:
@@ -35,10 +35,10 @@ def init_sharded(tx: optax.GradientTransformation, params: Any) -> Any:
         >>> all(leaf.sharding.mesh == mesh for leaf in jax.tree.leaves(state))
         True
     """
-    _checks.transformation("tx", tx)
+    checks.transformation("tx", tx)
     placed = {
         path: leaf
-        for path, leaf in _trees.leaves_with_paths(params)
+        for path, leaf in trees.leaves_with_paths(params)
         if not isinstance(leaf, jax.core.Tracer)
         and isinstance(getattr(leaf, "sharding", None), NamedSharding)
     }
@@ -49,13 +49,13 @@ def init_sharded(tx: optax.GradientTransformation, params: Any) -> Any:
         raise ValueError(f"params must lie on one mesh, and lie on {len(meshes)}: {meshes}.")
     replicated = NamedSharding(meshes.pop(), PartitionSpec())
 
-    def sharding_of(path: _trees.Path, leaf: Any) -> Any:
+    def sharding_of(path: trees.Path, leaf: Any) -> Any:
         mirrored = (placed.get(path[start:]) for start in range(len(path) + 1))
         return next(
             (p.sharding for p in mirrored if p is not None and p.shape == leaf.shape), replicated
         )
 
     shapes = jax.eval_shape(tx.init, params)
-    shardings = [sharding_of(*pair) for pair in _trees.leaves_with_paths(shapes)]
+    shardings = [sharding_of(*pair) for pair in trees.leaves_with_paths(shapes)]
     init = jax.jit(lambda params: jax.tree.leaves(tx.init(params)), out_shardings=shardings)
     return jax.tree.unflatten(jax.tree.structure(shapes), init(params))

@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from optax_ranger import _trees
-from optax_ranger._trees import Path
+from optax_ranger._core import trees
+from optax_ranger._core.trees import Path
 
 _ROLES = {
     "moments": {"count", "mu", "nu"},
@@ -52,7 +52,7 @@ def _is_stage(node: Any, role: Any) -> bool:
 def _stages(state: Any, roles: dict[Path, Any], paths: Collection[Path]) -> dict[Any, list[Path]]:
     """Each stage's leaves, relative to it. Those of no stage are under None."""
     stages: list[Path] = []
-    for path, node in _trees.walk(state):
+    for path, node in trees.walk(state):
         within_rate = bool(stages) and roles[stages[-1]] == "rate"
         if within_rate and path[: len(stages[-1])] == stages[-1]:
             continue

@@ -1,0 +1,1 @@
+"""What every other part builds on: trees, dtypes, argument checks, masks and the schema."""

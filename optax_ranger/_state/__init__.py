@@ -1,0 +1,1 @@
+"""Questions about a state, and operations on it."""
