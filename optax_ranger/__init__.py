@@ -16,8 +16,8 @@ from optax_ranger._rate.events import (
 from optax_ranger._rate.monitor import StallMonitor
 from optax_ranger._rate.schedules import inverse_sqrt_schedule, warmup_linear_decay_schedule
 from optax_ranger._rate.stages import scale_by_lr_decay, with_learning_rate
-from optax_ranger._rate.status import status
-from optax_ranger._rate.triggers import OnEpochEnd, OnStall, OnUpdate
+from optax_ranger._rate.status import Status, status
+from optax_ranger._rate.triggers import OnEpochEnd, OnStall, OnUpdate, Trigger
 from optax_ranger._rate.warmup import Warmup
 from optax_ranger._run.data.batches import Batches
 from optax_ranger._run.run import Run
@@ -32,6 +32,7 @@ from optax_ranger._transforms.radam import scale_by_radam
 from optax_ranger._transforms.rows import RowGradient
 from optax_ranger._transforms.smoothing import smooth_params
 from optax_ranger._transforms.sparse import scatter_rows
+from optax_ranger._version import __version__
 
 __all__ = [
     "Batches",
@@ -45,7 +46,10 @@ __all__ = [
     "RowGradient",
     "Run",
     "StallMonitor",
+    "Status",
+    "Trigger",
     "Warmup",
+    "__version__",
     "carry_over",
     "centralize_gradients",
     "compat",

@@ -1,0 +1,3 @@
+"""The release's number, which the build also reads."""
+
+__version__ = "0.2.0"
