@@ -16,7 +16,8 @@ _HEAD = 32
 
 
 def parameters(size, seed=0):
-    width, layers, vocabulary = SIZES[size]
+    """`size` is a name in `SIZES`, or a width, a number of layers and a vocabulary."""
+    width, layers, vocabulary = SIZES.get(size, size)
     random = np.random.default_rng(seed)
 
     def normal(*shape):
@@ -47,12 +48,14 @@ def _norm(p, x):
 
 
 def loss(params, tokens):
-    """Next-token cross-entropy."""
+    """Next-token cross-entropy, in float32. `params` may also hold learned "positions"."""
     x = params["embedding"][tokens[:, :-1]]
+    if "positions" in params:
+        x += params["positions"]
     for p in params["layers"]:
         heads = _dense(p["qkv"], _norm(p["ln1"], x)).reshape(*x.shape[:2], -1, _HEAD)
         attended = jax.nn.dot_product_attention(*jnp.split(heads, 3, axis=2), is_causal=True)
         x += _dense(p["out"], attended.reshape(x.shape))
         x += _dense(p["down"], jax.nn.gelu(_dense(p["up"], _norm(p["ln2"], x))))
-    logits = x @ params["embedding"].T
+    logits = (x @ params["embedding"].T).astype(jnp.float32)
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
