@@ -5,19 +5,18 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from optax_ranger._core import checks
+from optax_ranger._core import checks, schema, trees
 from optax_ranger._core.leaves import Leaves, cast, is_trained, per_leaf, widen, working_dtype
 from optax_ranger._rate import state as rate
 from optax_ranger._rate.decay import LRDecay
 from optax_ranger._rate.progress import UNITS
 from optax_ranger._rate.state import RateSettings, RateState
 from optax_ranger._rate.warmup import Warmup, share
-from optax_ranger._state import find
 from optax_ranger._state.reset import reset_if
-from optax_ranger._transforms.lookahead import LookaheadState
 from optax_ranger._transforms.master import check_outermost
 
 
+@schema.state("learning rate", direction_state=schema.INNER, rate_state=schema.INNER)
 class WithLearningRateState(NamedTuple):
     """The state of `with_learning_rate`."""
 
@@ -129,7 +128,7 @@ def with_learning_rate(
 
     def init(params: Any) -> WithLearningRateState:
         direction_state = inner.init(widen(params))
-        if find.find(direction_state, LookaheadState):
+        if any(schema.has_role(node, "lookahead") for _, node in trees.walk(direction_state)):
             raise ValueError(
                 "direction holds a lookahead, whose sync the rate and lr_decay must not scale. "
                 "Write lookahead(with_learning_rate(...)) instead."

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import optax
 from flax import serialization
 
+from optax_ranger._core import schema
 from optax_ranger._core.leaves import cast, widest_float
 from optax_ranger._rate import monitor as monitoring
 from optax_ranger._rate import triggers
 from optax_ranger._rate.decay import LRDecay
 from optax_ranger._rate.monitor import MonitorState, StallMonitor
 from optax_ranger._rate.progress import INT32_MAX, Progress
-from optax_ranger._state.reset import resets
 
 Arguments = tuple[tuple[str, float | str | None], ...]
 
@@ -45,7 +45,19 @@ class RateSettings:
 serialization.register_serialization_state(RateSettings, lambda _: {}, lambda kept, _: kept)
 
 
-@resets()
+@schema.state(
+    "rate",
+    rate_settings=schema.SETTING,
+    progress=schema.PROGRESS,
+    warmup_start=schema.PROGRESS,
+    last_rate=schema.DIAGNOSTIC,
+    decay_scale=schema.PROGRESS,
+    decay_count=schema.PROGRESS,
+    monitor_state=schema.PROGRESS,
+    trigger_counters=schema.PROGRESS,
+    stall_just_decayed=schema.PROGRESS,
+    reset_pending=schema.PROGRESS,
+)
 class RateState(NamedTuple):
     """All that moves the learning rate. Every leaf is a scalar."""
 

@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import optax
 
-from optax_ranger._core import trees
-from optax_ranger._transforms.lookahead import LookaheadState
+from optax_ranger._core import schema, trees
 
 
 def find(state: Any, kind: Any) -> list[Any]:
     """The outermost states of the NamedTuple class `kind`, also in the dicts that `load` gives."""
-    needed = set(kind._fields) - set(kind.reset_fields)
+    fields = schema.REGISTRY[schema.name_of(kind)].fields
+    needed = {name for name, field in fields.items() if field.holds != "inner"}
 
     def matches(node: Any) -> bool:
         return isinstance(node, kind) or (isinstance(node, Mapping) and needed <= set(node))
@@ -64,7 +64,7 @@ def _is_decay(node: Any) -> bool:
 
 def _decays_after_lookahead(node: Any) -> tuple[set[bool], set[bool]]:
     """Raises on a decay chained after a lookahead; returns whether each one below is masked."""
-    if isinstance(node, LookaheadState):
+    if schema.has_role(node, "lookahead"):
         _decays_after_lookahead(node.fast_state)
         return {False}, set()
     if _is_decay(node):
@@ -92,10 +92,10 @@ def check_order(state: Any) -> None:
     """Raises if one of our decays is chained after a lookahead."""
 
     def is_stage(node: Any) -> bool:
-        return isinstance(node, LookaheadState) or _is_decay(node)
+        return schema.has_role(node, "lookahead") or _is_decay(node)
 
     stages = list(filter(is_stage, jax.tree.leaves(state, is_leaf=is_stage)))
-    lookaheads = [stage for stage in stages if isinstance(stage, LookaheadState)]
+    lookaheads = [stage for stage in stages if schema.has_role(stage, "lookahead")]
     if lookaheads and len(lookaheads) < len(stages):  # Only then is the slow walk needed.
         _decays_after_lookahead(state)
     else:

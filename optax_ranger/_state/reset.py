@@ -1,15 +1,13 @@
 """Resetting an optimizer's memory of gradients, and nothing else."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-_State = TypeVar("_State", bound=type)
+from optax_ranger._core import schema
 
 # Optax's states that hold progress or settings, with those of their fields that do not.
-# Our own states say the same in their attribute `reset_fields`.
 _OPTAX_RESET_FIELDS = {
     "ApplyEvery": (),
     "ApplyIfFiniteState": ("inner_state",),
@@ -24,18 +22,10 @@ _OPTAX_RESET_FIELDS = {
 }
 
 
-def resets(*fields: str) -> Callable[[_State], _State]:
-    """Sets a state class's `reset_fields`, which a type checker would take for one more field."""
-
-    def mark(kind: _State) -> _State:
-        kind.reset_fields = fields  # type: ignore[attr-defined]
-        return kind
-
-    return mark
-
-
 def _reset_fields(node: Any) -> tuple[str, ...] | None:
-    return getattr(type(node), "reset_fields", _OPTAX_RESET_FIELDS.get(type(node).__name__))
+    if found := schema.of(node):
+        return tuple(n for n, field in found.fields.items() if field.holds in ("memory", "inner"))
+    return _OPTAX_RESET_FIELDS.get(type(node).__name__)
 
 
 def reset_if(condition: jax.Array, state: Any, fresh: Any) -> Any:

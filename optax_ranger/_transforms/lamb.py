@@ -9,16 +9,21 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ranger._core import checks, masks
+from optax_ranger._core import checks, masks, schema
 from optax_ranger._core.leaves import Leaves, cast, per_leaf
-from optax_ranger._state.reset import resets
 from optax_ranger._transforms import moments, norms, trust
 from optax_ranger._transforms.moments import Coefficients
 
 _TINY = 2**13
 
 
-@resets("count", "mu", "nu")
+@schema.state(
+    "adam",
+    count=schema.STATISTIC,
+    mu=schema.MOMENT,
+    nu=schema.MOMENT,
+    weight_decay_count=schema.CLOCK,
+)
 class ScaleByLambState(NamedTuple):
     """The state of `scale_by_lamb`."""
 

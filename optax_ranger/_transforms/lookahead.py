@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ranger._core import checks
+from optax_ranger._core import checks, schema
 from optax_ranger._core.leaves import (
     Leaves,
     cast,
@@ -16,11 +16,16 @@ from optax_ranger._core.leaves import (
     working_dtype,
     zeros,
 )
-from optax_ranger._state.reset import reset_if, resets
+from optax_ranger._state.reset import reset_if
 from optax_ranger._transforms.master import check_outermost
 
 
-@resets("fast_state")
+@schema.state(
+    "lookahead",
+    fast_state=schema.INNER,
+    slow_snapshot=schema.weights("slow", valid_if="since_sync"),
+    since_sync=schema.PROGRESS,
+)
 class LookaheadState(NamedTuple):
     """The state of `lookahead`. While `since_sync` is 0, the slow weights are the parameters."""
 

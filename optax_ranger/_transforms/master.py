@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ranger._core import checks
+from optax_ranger._core import checks, schema
 from optax_ranger._core.leaves import (
     Leaves,
     cast,
@@ -17,10 +17,14 @@ from optax_ranger._core.leaves import (
     working_dtype,
     zeros,
 )
-from optax_ranger._state.reset import resets
 
 
-@resets("inner_state")
+@schema.state(
+    "master",
+    inner_state=schema.INNER,
+    master_weights=schema.weights("master", valid_if="has_master"),
+    has_master=schema.PROGRESS,
+)
 class MasterWeightsState(NamedTuple):
     """The state of `with_master_weights`. Until `has_master`, the parameters stand in."""
 
@@ -33,7 +37,7 @@ def check_outermost(who: str, inner_state: Any, params: Any) -> None:
     """Refuses master weights inside `who`, which would show them float32 and so disable them."""
 
     def is_master(node: Any) -> bool:
-        return isinstance(node, MasterWeightsState)
+        return schema.has_role(node, "master")
 
     if any(map(is_master, jax.tree.leaves(inner_state, is_master))) and any(
         working_dtype(p) != dtype_of(p) for p in jax.tree.leaves(params)

@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ranger._core import checks, masks
+from optax_ranger._core import checks, masks, schema
 from optax_ranger._core.leaves import Leaves, cast, per_leaf, widest_float
-from optax_ranger._state.reset import resets
 from optax_ranger._transforms import moments
 from optax_ranger._transforms.moments import Coefficients
 from optax_ranger._transforms.rectifier import rectifier
@@ -17,7 +16,14 @@ from optax_ranger._transforms.rectifier import rectifier
 _MERGE_UP_TO = 2**16
 
 
-@resets("count", "mu", "nu", "nu_max")
+@schema.state(
+    "adam",
+    count=schema.STATISTIC,
+    mu=schema.MOMENT,
+    nu=schema.MOMENT,
+    nu_max=schema.MOMENT,
+    weight_decay_count=schema.CLOCK,
+)
 class ScaleByRAdamState(NamedTuple):
     """The state of `scale_by_radam`."""
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ranger._core import checks
+from optax_ranger._core import checks, schema
 from optax_ranger._core.leaves import (
     Leaves,
     cast,
@@ -16,10 +16,13 @@ from optax_ranger._core.leaves import (
     widen,
     widest_float,
 )
-from optax_ranger._state.reset import resets
 
 
-@resets()
+@schema.state(
+    "smoothing",
+    smoothed=schema.weights("smoothed", valid_if="smoothed_count"),
+    smoothed_count=schema.PROGRESS,
+)
 class SmoothParamsState(NamedTuple):
     """The state of `smooth_params`."""
 
