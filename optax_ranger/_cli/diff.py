@@ -1,7 +1,8 @@
 """`optax-ranger diff`: the settings and leaves in which two checkpoints differ."""
 
+import math
+import tempfile
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -9,10 +10,15 @@ import numpy as np
 from optax_ranger._checkpoint import compare, reading
 from optax_ranger._checkpoint.folder import Folder
 from optax_ranger._checkpoint.manifest import Manifest
+from optax_ranger._cli import terminal
 from optax_ranger._cli.inspect import locate
 from optax_ranger._state import layout
 
 Side = tuple[Folder, Manifest]
+
+# Arrays are compared in pieces of this many elements, so that no whole copy is made.
+_PIECE = 2**16
+_LARGE_BYTES = 2**26
 
 
 def _open(directory: str) -> Side:
@@ -20,7 +26,7 @@ def _open(directory: str) -> Side:
     return folder, folder.manifest(steps[-1])
 
 
-def _settings(saved: Manifest) -> dict[str, Any]:
+def _settings(saved: Manifest) -> dict[str, object]:
     run = saved["run"] or {}
     # An iterator's own state can be long, and shows in the next batch.
     data = [{k: v for k, v in place.items() if k != "iterator"} for place in run.get("data", [])]
@@ -35,30 +41,62 @@ def _settings(saved: Manifest) -> dict[str, Any]:
     }
 
 
-def _distance(a: Any, b: Any) -> str | None:
-    """How two leaves of one shape differ, or None if no bit does."""
+def _array_distance(first: np.ndarray, second: np.ndarray) -> str | None:
+    wide = np.complex128 if "c" in (first.dtype.kind, second.dtype.kind) else np.float64
+    are_integers = {first.dtype.kind, second.dtype.kind} <= set("iu")
+    same_bits, count, largest, gap_norm, norm = first.dtype == second.dtype, 0, 0.0, 0.0, 0.0
+    for start in range(0, first.size, _PIECE):
+        a, b = (array.reshape(-1)[start : start + _PIECE] for array in (first, second))
+        x, y = a.astype(wide), b.astype(wide)
+        norm = math.hypot(norm, np.linalg.norm(x))
+        if same_bits and (same_bits := a.tobytes() == b.tobytes()):
+            continue
+        if are_integers:  # Large ones are not exact in float64.
+            unequal = a != b
+            gaps = np.abs(a[unequal].astype(object) - b[unequal].astype(object)).astype(float)
+        else:
+            unequal = (x != y) & ~(np.isnan(x) & np.isnan(y))
+            gaps = np.abs(x[unequal] - y[unequal])
+        count, largest = count + gaps.size, gaps.max(initial=largest)
+        gap_norm = math.hypot(gap_norm, np.linalg.norm(gaps))
+    if not count:
+        return None if same_bits else "equal values in different bits"
+    share = np.divide(gap_norm, norm)
+    return f"{count} of {first.size} differ, by up to {largest:.3g} ({share:.3g} of the norm)"
+
+
+def _distance(a: object, b: object) -> str | None:
+    """Describes how two leaves of the same shape differ. Returns None if no bit does."""
     x, y = (np.asarray(jax.random.key_data(v) if isinstance(v, jax.Array) else v) for v in (a, b))
     if x.dtype.kind in "OU" or y.dtype.kind in "OU":
         return None if a == b else f"{a!r} -> {b!r}"
-    if x.dtype == y.dtype and x.tobytes() == y.tobytes():
-        return None
     if x.ndim == 0:
-        return None if x.dtype != y.dtype and x == y else f"{x!s} -> {y!s}"
-    wide = np.complex128 if "c" in (x.dtype.kind, y.dtype.kind) else np.float64
-    x, y = x.astype(wide), y.astype(wide)
-    unequal = (x != y) & ~(np.isnan(x) & np.isnan(y))
-    if not unequal.any():
-        return "equal values in other bits"
+        same = x.tobytes() == y.tobytes() if x.dtype == y.dtype else x == y
+        return None if same else f"{x!s} -> {y!s}"
     with np.errstate(all="ignore"):
-        gaps = np.abs(x[unequal] - y[unequal])
-        share = np.linalg.norm(gaps) / np.linalg.norm(x)
-    return (
-        f"{unequal.sum()} of {x.size} differ, by up to {gaps.max():.3g} ({share:.3g} of the norm)"
-    )
+        return _array_distance(x, y)
+
+
+def _moved_to_disk(leaf: object) -> object:
+    """Frees a large array's memory. Reading its counterpart needs twice its size for a moment."""
+    if not isinstance(leaf, np.ndarray) or leaf.nbytes <= _LARGE_BYTES:
+        return leaf
+    with tempfile.TemporaryFile() as file:
+        leaf.tofile(file)
+        return np.memmap(file, leaf.dtype, "r", shape=leaf.shape)
+
+
+def _leaf_differences(first: Side, second: Side, keys: list[str]) -> Iterator[str]:
+    like = dict.fromkeys(keys)
+    left = {key: _moved_to_disk(x) for key, x in reading.leaves(*first, like, alone=True).items()}
+    right = reading.leaves(*second, like, alone=True)
+    for key in keys:
+        if distance := _distance(left[key], right[key]):
+            yield f"{layout.show(key)}: {distance}"
 
 
 def differences(first: Side, second: Side) -> Iterator[str]:
-    """One line for each difference. Every array that is compared is verified too."""
+    """Yields one line for each difference. Every array that is compared is also verified."""
     a, b = first[1], second[1]
     old, new = _settings(a), _settings(b)
     found = [d for name in old for d in compare.changes(name, old[name], new[name])]
@@ -73,11 +111,7 @@ def differences(first: Side, second: Side) -> Iterator[str]:
         and entry.get("impl") == b["leaves"][key].get("impl")
     }
     for group in reading.groups(shared):
-        like = dict.fromkeys(group)
-        left, right = (reading.leaves(*side, like, alone=True) for side in (first, second))
-        for key in group:
-            if distance := _distance(left[key], right[key]):
-                yield f"{layout.show(key)}: {distance}"
+        yield from _leaf_differences(first, second, group)
 
 
 def run(first: str, second: str) -> int:
@@ -85,8 +119,8 @@ def run(first: str, second: str) -> int:
     sides = _open(first), _open(second)
     lines = list(differences(*sides))
     for label, (folder, saved) in zip("AB", sides, strict=True):
-        print(f"{label}: {folder / saved['step']}")
+        terminal.write(f"{label}: {folder / saved['step']}")
     environments = (saved["environment"] for _, saved in sides)
     notes = [line for _, line in compare.changes("environment", *environments)]
-    print("\n".join([*notes, *(lines or ["The same settings, and the same bits in every leaf."])]))
+    terminal.write(*notes, *(lines or ["The settings are the same, and so is every bit."]))
     return int(bool(lines))

@@ -1,17 +1,25 @@
 """`optax-ranger inspect`: a run's checkpoints as a table."""
 
 import json
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from optax_ranger._checkpoint import manifest, reading
 from optax_ranger._checkpoint.api import existing_steps
 from optax_ranger._checkpoint.errors import CheckpointDamaged
 from optax_ranger._checkpoint.folder import Folder
 from optax_ranger._checkpoint.manifest import Manifest
+from optax_ranger._cli import terminal
+
+if TYPE_CHECKING:
+    from etils import epath
+
+# Decoded JSON, whose fields differ in type.
+Record = dict[str, Any]
 
 
 def locate(directory: str) -> tuple[Folder, list[int]]:
-    """The folder and steps meant by a run's folder, or by one checkpoint's."""
+    """Returns the run's folder and the steps meant by the path of a run or of one checkpoint."""
     folder = Folder(directory)
     if folder.path.name.isdigit() and not folder.steps():
         parent = Folder(folder.path.parent)
@@ -20,17 +28,18 @@ def locate(directory: str) -> tuple[Folder, list[int]]:
     return folder, existing_steps(folder)
 
 
-def _bytes_on_disk(path: Any) -> int:
+def _bytes_on_disk(path: "epath.Path") -> int:
     return sum(map(_bytes_on_disk, path.iterdir())) if path.is_dir() else path.stat().length
 
 
-def _facts(saved: Manifest) -> dict[str, Any]:
+def _facts(saved: Manifest) -> Record:
     status, run = saved["status"] or {}, saved["run"] or {}
     position = run["data"][0] if run else None
     own_stalls = (run.get("monitor_state") or {}).get("stall_counts", {})
     return {
         "epoch": position and position["epoch"] - (position["in_epoch"] == 0),
         "written": saved["written"],
+        "permanent": bool(saved.get("permanent")),
         "outcome": run.get("outcome"),
         "metrics": saved["metrics"] or {},
         "learning_rate": status.get("learning_rate"),
@@ -43,11 +52,11 @@ def _facts(saved: Manifest) -> dict[str, Any]:
     }
 
 
-def survey(folder: Folder, steps: list[int], verify: bool) -> dict[str, Any]:
-    """What `--json` prints."""
+def survey(folder: Folder, steps: list[int], verify: bool) -> Record:
+    """Collects the report that `--json` prints."""
     rows, whole = [], []
     for step in steps:
-        row: dict[str, Any] = {"step": step, "damage": None}
+        row: Record = {"step": step, "damage": None}
         try:
             saved = folder.manifest(step)
             row |= _facts(saved)
@@ -73,27 +82,37 @@ def _size(count: float) -> str:
     return f"{count / 1000**unit:.1f} {' kMG'[unit]}B"
 
 
-def _number(value: Any) -> str:
+def _number(value: float | str | list[float] | None) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(_number, value))}]"
+    if isinstance(value, int):
+        return str(value)
     return "-" if value is None else f"{float(value):.4g}"
 
 
-def _cells(row: dict[str, Any], report: dict[str, Any]) -> list[str]:
+def _by_name(values: Mapping[str, float]) -> str:
+    pairs = (f"{terminal.printable(name)}={_number(value)}" for name, value in values.items())
+    return " ".join(pairs) or "-"
+
+
+def _cells(row: Record, report: Record) -> list[str]:
     notes = [mark for mark in ("latest", "best") if report[mark] == row["step"]]
-    notes += filter(None, [row.get("outcome"), row["damage"] and "DAMAGED"])
+    notes += filter(None, [row.get("permanent") and "permanent", row.get("outcome")])
+    notes += ["DAMAGED"] if row["damage"] else []
     return [
         str(row["step"]),
         str(row.get("epoch") or "-"),
         _number(row.get("learning_rate")),
         _number(row.get("decays")),
-        " ".join(f"{name}={count}" for name, count in row.get("stalled", {}).items()) or "-",
-        " ".join(f"{name}={_number(x)}" for name, x in row.get("metrics", {}).items()) or "-",
+        _by_name(row.get("stalled", {})),
+        _by_name(row.get("metrics", {})),
         _size(row["bytes_on_disk"]),
         ", ".join(notes),
     ]
 
 
 def run(directory: str, verify: bool, as_json: bool) -> int:
-    """Prints the table, or JSON. Returns 1 if damage was seen."""
+    """Prints the table, or JSON. Returns 1 if a checkpoint is corrupted."""
     report = survey(*locate(directory), verify)
     damage = [row["damage"] for row in report["checkpoints"] if row["damage"]]
     if as_json:
@@ -102,9 +121,7 @@ def run(directory: str, verify: bool, as_json: bool) -> int:
     table = [["step", "epoch", "rate", "decays", "stalls", "metrics", "size", ""]]
     table += [_cells(row, report) for row in report["checkpoints"]]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    print(report["directory"])
-    for cells in table:
-        print("  ".join(map(str.ljust, cells, widths)).rstrip())
-    for line in damage or (["Every checksum is right."] if verify else []):
-        print(line)
+    terminal.write(report["directory"])
+    terminal.write(*("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table))
+    terminal.write(*damage or (["Every checksum is correct."] if verify else []))
     return int(bool(damage))

@@ -1,30 +1,34 @@
-"""The command line's arguments, and errors as one line."""
+"""Parses the command line, runs a command, and reports errors without a traceback."""
 
 import argparse
 import importlib
-import importlib.metadata
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 from optax_ranger._checkpoint.errors import CheckpointError
+from optax_ranger._cli import terminal
+from optax_ranger._version import __version__
 
-_DEMO_EXTRA = {"matplotlib": "matplotlib", "sklearn": "scikit-learn"}
+# The package and the extra that provide each optional module.
+_EXTRAS = {
+    "matplotlib": ("matplotlib", "demo"),
+    "sklearn": ("scikit-learn", "demo"),
+    "safetensors": ("safetensors", "export"),
+}
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="optax-ranger", description="Try optax-ranger, and look into its checkpoints."
+        prog="optax-ranger", description="Try optax-ranger, and examine its checkpoints."
     )
-    version = importlib.metadata.version("optax-ranger")
-    parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, text: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=text, description=text)
 
-    demo = command("demo", "train on digits, get killed, and resume to the same bits")
+    demo = command("demo", "train on digits, kill the run, and resume it bitwise reproducibly")
     demo.add_argument("--optimizer", choices=("ranger", "lamb", "radam"), default="ranger")
     demo.add_argument(
         "--dir",
@@ -34,11 +38,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     inspect = command("inspect", "list a run's checkpoints")
     inspect.add_argument("directory", metavar="DIR")
-    inspect.add_argument("--verify", action="store_true", help="read every checksum; 1 on damage")
+    inspect.add_argument(
+        "--verify", action="store_true", help="verify every checksum, and exit with 1 on corruption"
+    )
     inspect.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
     diff = command("diff", "compare two checkpoints; exits with 1 if they differ")
     diff.add_argument("first", metavar="A", help="a checkpoint, or a run's folder for its latest")
-    diff.add_argument("second", metavar="B", help="likewise")
+    diff.add_argument("second", metavar="B", help="the checkpoint or run to compare it with")
     plot = command("plot", "draw a run's history")
     plot.add_argument("directory", metavar="DIR")
     plot.add_argument(
@@ -47,23 +53,28 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _one_line(message: Any, *_: Any, **__: Any) -> None:
-    print(f"optax-ranger: {message}", file=sys.stderr)
-
-
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs a command. Returns 0, or 1 for a difference or damage, or 2 if it could not run."""
+    """Runs a command. Returns 0, or 1 for a difference or corruption, or 2 if it could not run."""
     arguments = vars(_parser().parse_args(argv))
     name = arguments.pop("command")
+
+    def report(problem: object, *_: object, **__: object) -> None:
+        message = f"optax-ranger: {problem}"
+        # A line break in a path is escaped first, to tell it from the message's own.
+        for part in "/".join(map(str, arguments.values())).split("/"):
+            if part.strip():
+                message = message.replace(part, terminal.printable(part))
+        terminal.write(*message.split("\n"), to=sys.stderr)
+
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = _one_line
-            return importlib.import_module(f"optax_ranger._cli.{name}").run(**arguments)
+            warnings.showwarning = report
+            return int(importlib.import_module(f"optax_ranger._cli.{name}").run(**arguments))
     except ModuleNotFoundError as error:
-        package = _DEMO_EXTRA.get((error.name or "").split(".")[0])
-        if package is None:
+        if (module := (error.name or "").partition(".")[0]) not in _EXTRAS:
             raise
-        _one_line(f"{name} needs {package}. Install optax-ranger with its extra [demo].")
+        package, extra = _EXTRAS[module]
+        report(f"{name} needs {package}. Install optax-ranger with its extra [{extra}].")
     except (CheckpointError, OSError) as error:
-        _one_line(error)
+        report(error)
     return 2

@@ -1,65 +1,168 @@
-"""`optax-ranger plot`: a run's history as a picture."""
+"""`optax-ranger plot`: draws a run's history."""
 
+import io
 import itertools
 import math
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+import matplotlib
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from optax_ranger._checkpoint.api import existing_steps
 from optax_ranger._checkpoint.errors import CheckpointError
 from optax_ranger._checkpoint.folder import Folder
+from optax_ranger._cli import terminal
 from optax_ranger._cli.inspect import survey
 from optax_ranger._run.history import History, Row
 
-_MARKS: dict[str, dict[str, Any]] = {
-    "decay": {"color": "tab:orange", "linestyle": ":", "linewidth": 1},
-    "resume": {"color": "tab:purple", "linestyle": "--", "linewidth": 1},
-    "best": {"color": "tab:green", "linewidth": 1.5},
+
+class _Mark(NamedTuple):
+    """The style of a vertical line, which reaches down from the top to `bottom`."""
+
+    color: str
+    linestyle: str = "solid"
+    bottom: float = 0.0
+
+
+_MARKS = {
+    "decay": _Mark("tab:orange", "dotted"),
+    "resume": _Mark("tab:purple", "dashed"),
+    "best": _Mark("tab:green"),
+    "rollback": _Mark("tab:red", "dashdot"),
+    "skipped step": _Mark("tab:red", bottom=0.9),
 }
+_NOT_CURVES = {"step", "epoch", "decay", "rollback"}
+# These come with one value for each group or parameter, as in `learning_rate/head`.
+_FAMILIES = {"learning_rate", "trust_ratio", "grad_norm", "update_norm", "param_norm"}
+_MAX_LEGEND_ENTRIES = 8
 
 
-def series(rows: list[Row], name: str) -> tuple[list[int], list[float]]:
-    """The steps that have `name`, and its values there."""
+def series(rows: Sequence[Row], name: str) -> tuple[list[int], list[float]]:
+    """Returns the steps at which `name` was logged, and its values there."""
     found = [row for row in rows if name in row]
     return [row["step"] for row in found], [row[name] for row in found]
 
 
-def _draw_panel(axes: Any, rows: list[Row], names: list[str]) -> None:
-    values: list[float] = []
-    for name in names:
-        steps, points = series(rows, name)
-        values += filter(math.isfinite, points)
-        validated = name.startswith("val_")
-        style: dict[str, Any] = {"color": "tab:blue", "linewidth": 1, "label": name}
-        if validated or len(steps) == 1:
-            style |= {"marker": "o", "markersize": 3}
-        axes.plot(steps, points, **(style | {"color": "black"} if validated else style))
-    if values and min(values) > 0 and max(values) > 30 * min(values):
-        axes.set_yscale("log")
-    axes.set_ylabel(names[0].removeprefix("val_").replace("_", " "))
-    axes.grid(alpha=0.25)
+def _as_list(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value]
 
 
-def draw(rows: list[Row], resumes: list[int], best: int | None, title: str) -> Figure:
-    """One panel for each quantity, with its validation beside it, and the rate last."""
+def _curves(rows: Sequence[Row], name: str) -> Iterator[tuple[str, list[int], np.ndarray]]:
+    """Yields a label, steps and values. A state with a leading axis has a curve per member."""
+    steps, logged = series(rows, name)
+    members = list(itertools.zip_longest(*map(_as_list, logged), fillvalue=math.nan))
+    for i, values in enumerate(members):
+        yield f"{name}[{i}]" if len(members) > 1 else name, steps, np.array(values, float)
+
+
+def _events(rows: Sequence[Row]) -> dict[str, list[int]]:
+    skipped = {
+        steps[i]
+        for _, steps, counts in _curves(rows, "skipped")
+        for i in np.flatnonzero(np.diff(counts, prepend=0) > 0)
+    }
+    return {
+        "decay": series(rows, "decay")[0],
+        "rollback": series(rows, "rollback")[0],
+        "skipped step": sorted(skipped),
+    }
+
+
+def _literal(text: str, limit: int = 40) -> str:
+    """Returns `text` short enough to fit, and such that Matplotlib finds no formula in it."""
+    text = terminal.printable(text)
+    if len(text) > limit:
+        text = f"{text[: limit // 3]}…{text[limit // 3 - limit + 1 :]}"
+    return text.replace("$", r"\$")
+
+
+def _panels(rows: Sequence[Row]) -> dict[str, list[str]]:
+    """Groups the logged names by quantity, with the loss first and the learning rate last."""
     panels: dict[str, list[str]] = {}
-    for name in sorted({name for row in rows for name in row} - {"step", "epoch", "decay"}):
-        panels.setdefault(name.removeprefix("val_"), []).append(name)
+    for name in sorted({name for row in rows for name in row} - _NOT_CURVES):
+        family = name.partition("/")[0]
+        quantity = family if family in _FAMILIES else name.removeprefix("val_")
+        panels.setdefault(quantity, []).append(name)
     order = sorted(panels, key=lambda name: (name == "learning_rate", name != "loss", name))
-    figure = Figure(figsize=(9, 1 + 2 * len(order)), layout="constrained")
-    column = figure.subplots(max(len(order), 1), sharex=True, squeeze=False)[:, 0]
-    marks = {"decay": series(rows, "decay")[0], "resume": resumes, "best": [best] if best else []}
-    for axes, quantity in zip(column, order, strict=False):
-        _draw_panel(axes, rows, sorted(panels[quantity], key=len))
-        for kind, steps in marks.items():
-            for i, step in enumerate(steps):
-                label = kind if i == 0 and axes is column[0] else None
-                axes.axvline(step, label=label, **_MARKS[kind])
-        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
-    column[-1].set_xlabel("step")
-    figure.suptitle(title)
+    return {quantity: panels[quantity] for quantity in order}
+
+
+def _draw_curves(axes: Axes, rows: Sequence[Row], quantity: str, names: list[str]) -> list[Line2D]:
+    lines: list[Line2D] = []
+    low, high = math.inf, -math.inf
+    for name in sorted(names, key=lambda name: name.startswith("val_")):
+        curves = list(_curves(rows, name))
+        for member, (label, steps, values) in enumerate(curves):
+            legend = _literal(label.removeprefix(f"{quantity}/"))
+            (line,) = axes.plot(steps, values, linewidth=1, label=legend)
+            if name.startswith("val_"):
+                line.set(color="black" if len(curves) == 1 else f"C{member}")
+            if name.startswith("val_") or len(steps) == 1:
+                line.set(marker="o", markersize=3)
+            lines.append(line)
+            finite = values[np.isfinite(values)]
+            low, high = finite.min(initial=low), finite.max(initial=high)
+    if low > 0 and high > 30 * low:
+        axes.set_yscale("log")
+    return lines
+
+
+def _draw_marks(axes: Axes, marks: dict[str, list[int]]) -> list[Artist]:
+    return [
+        axes.vlines(
+            steps,
+            _MARKS[kind].bottom,
+            1,
+            transform=axes.get_xaxis_transform(),
+            color=_MARKS[kind].color,
+            linestyle=_MARKS[kind].linestyle,
+            linewidth=1,
+            label=kind,
+        )
+        for kind, steps in marks.items()
+        if steps
+    ]
+
+
+def draw(rows: Sequence[Row], resumes: list[int], best: int | None, title: str) -> Figure:
+    """Draws one panel for each quantity, which also holds its validation values."""
+    panels = _panels(rows) or {"": []}
+    marks = {**_events(rows), "resume": resumes, "best": [] if best is None else [best]}
+    columns = math.ceil(math.sqrt(len(panels) / 8))
+    height = math.ceil(len(panels) / columns)
+    figure = Figure(figsize=(9 * columns, 1.3 + 2 * height), layout="constrained")
+    for i, (quantity, names) in enumerate(panels.items()):
+        axes = figure.add_subplot(height, columns, i + 1, sharex=figure.axes[0] if i else None)
+        lines = _draw_curves(axes, rows, quantity, names)
+        drawn_marks = _draw_marks(axes, marks)
+        for row in rows:
+            if "rollback" in row:  # The steps whose updates were discarded.
+                axes.axvspan(row["rollback"], row["step"], color="tab:red", alpha=0.08, lw=0)
+        axes.set_ylabel(_literal(quantity.replace("_", " ").strip(), 24))
+        axes.grid(alpha=0.25)
+        if i + columns >= len(panels):
+            axes.set_xlabel("step")
+        shown = lines[:_MAX_LEGEND_ENTRIES]
+        axes.legend(
+            shown,
+            [str(line.get_label()) for line in shown],
+            title=f"{len(shown)} of {len(lines)} curves" if shown != lines else None,
+            loc="upper left",
+            bbox_to_anchor=(1, 1),
+            frameon=False,
+            fontsize="small",
+            labelspacing=0.2,
+        )
+    if drawn_marks:
+        figure.legend(handles=drawn_marks, loc="outside lower center", ncols=5, frameon=False)
+    figure.suptitle(_literal(title, 80))
     return figure
 
 
@@ -70,16 +173,21 @@ def run(directory: str, output: str | None) -> int:
     steps = folder.steps() if history.is_ours() else existing_steps(folder)
     rows = history.rows()
     if not rows:
-        raise CheckpointError(f"{folder} has no history: it comes from run.log and run.validate.")
+        raise CheckpointError(f"{folder} has no history. It comes from run.log and run.validate.")
     if output is None:
         names = (f"{folder.path.name}{f'-{n}' if n > 1 else ''}.png" for n in itertools.count(1))
-        output = next(name for name in names if not Path(name).exists())
-    if Path(output).exists():
-        raise FileExistsError(f"{output} exists, and is not overwritten.")
-    figure = draw(rows, history.resumes(), survey(folder, steps, False)["best"], folder.path.name)
-    kind, kinds = Path(output).suffix[1:].lower(), figure.canvas.get_supported_filetypes()
-    if kind not in kinds:
-        raise CheckpointError(f"--output must end in one of {', '.join(kinds)}; got {output}.")
-    figure.savefig(output, dpi=110)
-    print(f"Wrote {output}")
+        output = next(name for name in names if not os.path.lexists(name))
+    if os.path.lexists(output):
+        raise FileExistsError(f"{output} already exists. Remove it, or choose another --output.")
+    image = io.BytesIO()
+    with matplotlib.rc_context({"text.usetex": False, "text.parse_math": True}):
+        best = survey(folder, steps, verify=False)["best"]
+        figure = draw(rows, history.resumes(), best, folder.path.name)
+        kind, kinds = Path(output).suffix[1:].lower(), figure.canvas.get_supported_filetypes()
+        if kind not in kinds:
+            raise CheckpointError(f"--output must end in one of {', '.join(kinds)}; got {output}.")
+        figure.savefig(image, format=kind, dpi=110)
+    with open(output, "xb") as file:
+        file.write(image.getbuffer())
+    terminal.write(f"Wrote {output}")
     return 0

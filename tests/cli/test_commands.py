@@ -10,7 +10,7 @@ from matplotlib.image import imread
 import optax_ranger as orx
 from benchmarks import toy
 from optax_ranger._cli import plot
-from optax_ranger._cli.main import main
+from tests.cli.test_plot import marks_in
 from tests.folders import contents, spoil_data
 
 
@@ -20,15 +20,6 @@ def run(tmp_path_factory):
     toy.train(directory, stop=7, keep_last=2)
     toy.train(directory, keep_last=2)
     return directory
-
-
-@pytest.fixture
-def call(capsys):
-    def command(*arguments):
-        code = main(list(map(str, arguments)))
-        return code, *capsys.readouterr()
-
-    return command
 
 
 def test_inspect_lists_steps_latest_and_best(run, call):
@@ -77,8 +68,7 @@ def test_plot_marks_decays_resumes_and_the_best(run, call, tmp_path, monkeypatch
     ]
     assert imread("my run.png").std() > 0.05
     assert [axes.get_ylabel() for axes in figures[0].axes] == ["loss", "learning rate"]
-    marks = {line.get_label(): line.get_xdata()[0] for line in figures[0].axes[0].lines}
-    assert (marks["decay"], marks["resume"], marks["best"]) == (6, 7, 9)
+    assert marks_in(figures[0]) == {"decay": [6, 10, 12], "resume": [7], "best": [9]}
     assert call("plot", run, "-o", "my run.png")[0] == 2
 
 
@@ -98,6 +88,7 @@ def test_a_missing_extra_is_named(call, monkeypatch):
     assert "[demo]" in call("plot", ".")[2]
 
 
+@pytest.mark.slow
 def test_the_demo_agrees_in_every_bit_and_spares_an_earlier_one(tmp_path):
     earlier = tmp_path / "optax-ranger-demo" / "ranger-1"
     earlier.mkdir(parents=True)
