@@ -21,6 +21,7 @@ from optax_ranger._rate.triggers import OnEpochEnd, OnStall, OnUpdate, Trigger
 from optax_ranger._rate.warmup import Warmup
 from optax_ranger._run.data.batches import Batches
 from optax_ranger._run.run import Run
+from optax_ranger._run.tensorboard import TensorBoard
 from optax_ranger._state.carry import carry_over
 from optax_ranger._state.evaluation import slow_params, smoothed_params
 from optax_ranger._state.sharding import init_sharded
@@ -47,6 +48,7 @@ __all__ = [
     "Run",
     "StallMonitor",
     "Status",
+    "TensorBoard",
     "Trigger",
     "Warmup",
     "__version__",
