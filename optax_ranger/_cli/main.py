@@ -58,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(_parser().parse_args(argv))
     name = arguments.pop("command")
 
-    def report(problem: object, *_: object, **__: object) -> None:
+    def report(problem: object) -> None:
         message = f"optax-ranger: {problem}"
         # A line break in a path is escaped first, to tell it from the message's own.
         for part in "/".join(map(str, arguments.values())).split("/"):
@@ -68,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = report
+            warnings.showwarning = lambda message, *_, **__: report(message)
             return int(importlib.import_module(f"optax_ranger._cli.{name}").run(**arguments))
     except ModuleNotFoundError as error:
         if (module := (error.name or "").partition(".")[0]) not in _EXTRAS:

@@ -1,7 +1,7 @@
-"""Optimizers and decays from the settings of Marian, Keras and PyTorch.
+"""Builds optimizers and learning-rate decays from the settings of Marian, Keras and PyTorch.
 
-A setting that changes the update and is not supported raises. One that needs a call from the
-training loop warns and names the call. None of those tools needs to be installed.
+An unsupported setting that would change the update raises an error. A setting that the training
+loop must carry out gives a warning that names the call. None of those tools needs to be installed.
 """
 
 from optax_ranger.compat._keras import from_keras

@@ -1,10 +1,10 @@
-"""An optimizer from the serialized form of a Keras one."""
+"""Builds an optimizer from the config of a Keras optimizer."""
 
-import os
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
+import chex
 import jax
 import optax
 
@@ -14,12 +14,13 @@ from optax_ranger._rate.decay import LRDecay
 from optax_ranger._rate.schedules import warmup_linear_decay_schedule
 from optax_ranger._rate.stages import with_learning_rate
 from optax_ranger._transforms.lookahead import lookahead
-from optax_ranger.compat import _files, _keras_parts
+from optax_ranger.compat import _files, _keras_forms, _keras_parts
 from optax_ranger.compat._compose import accumulated, chain
-from optax_ranger.compat._keras_schedules import scalar_or_schedule
+from optax_ranger.compat._keras_schedules import at, scalar_or_schedule
 from optax_ranger.compat._settings import Settings, brief, warn
 
 _Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
+_Mask: TypeAlias = Callable[[optax.Params], optax.Params]
 
 _CLIPS = {"clipvalue": None, "clipnorm": None, "global_clipnorm": None}
 _COMMON = {
@@ -33,30 +34,33 @@ _COMMON = {
 _ADAM = {**_COMMON, "beta_1": 0.9, "beta_2": 0.999, "epsilon": 1e-7, "weight_decay": None}
 _LOOKAHEAD = {"optimizer": None, "sync_period": 6, "slow_step_size": 0.5, **_CLIPS}
 _IGNORED = ("name", "jit_compile", "is_legacy_optimizer", "ema_momentum", "ema_overwrite_frequency")
-_OLD_NAMES = {"lr": "learning_rate", "weight_decay_rate": "weight_decay"}
 _ASSUMED_NAMES = ("bias", "layernorm")
 
 
 def from_keras(
-    config: Mapping[str, Any] | str | os.PathLike[str],
+    config: _files.JsonConfig,
     *,
     lr_decay: LRDecay | None = None,
-    **overrides: Any,
+    **overrides: object,
 ) -> optax.GradientTransformationExtraArgs:
-    """The optimizer that `tf.keras.optimizers.serialize` describes.
+    """Builds the optimizer that a Keras config describes.
 
-    It takes TensorFlow Addons' `RectifiedAdam`, `LAMB` and `Lookahead`, Keras's `Adam` and `SGD`,
-    and the TF2 `Lamb` that has `lambda_`. Names and patterns that exclude parameters are looked
-    for in the "/"-joined paths of the JAX parameters.
+    The supported classes are Keras's `Adam`, `AdamW` and `SGD`; TensorFlow Addons'
+    `RectifiedAdam`, `LAMB` and `Lookahead`; Hugging Face's `AdamWeightDecay`; and the TF2 `Lamb`
+    that has `lambda_`. Names and patterns that exclude parameters are searched for in the
+    "/"-joined paths of the JAX parameters.
 
     Args:
-        config: `{"class_name": ..., "config": {...}}` as a dict, as JSON text or in a JSON file.
-        lr_decay: A decay to apply, such as that from `plateau_from_keras`.
-        **overrides: Settings to replace, under Keras's names. They reach the optimizer inside a
-            `Lookahead`. `learning_rate` may be an Optax schedule.
+        config: The result of `keras.optimizers.serialize` or of `optimizer.get_config()`, or a
+            model's config, `compile_config` or `training_config`. It can be a dict, JSON text, a
+            dict as Python prints it, or the path of a file that holds such text.
+        lr_decay: A learning-rate decay to apply, such as the one from `plateau_from_keras`.
+        **overrides: Settings to replace, under Keras's names. They also reach the optimizer
+            inside a `Lookahead`. `learning_rate` may be an Optax schedule, which counts updates.
 
     Raises:
-        ValueError: A setting is malformed, unknown, or changes the update and is not supported.
+        ValueError: A setting is malformed, is unknown, or changes the update in a way that is not
+            supported.
 
     Examples:
         >>> sgd = {"class_name": "SGD", "config": {"learning_rate": 0.5}}
@@ -66,13 +70,20 @@ def from_keras(
         >>> float(tx.update(jnp.array(1.0), tx.init(w), w)[0])
         -0.25
     """
-    kind, given = _unpack(_files.from_json(config), (*_CLASSES, "Lookahead"))
-    overrides = _renamed(overrides)
+    found = _keras_forms.from_model(_files.from_json(config))
+    kind, given = _keras_forms.optimizer(found, (*_CLASSES, "Lookahead"))
+    overrides = _keras_forms.with_current_names(overrides)
     if kind != "Lookahead":
         return _build(kind, given | overrides, lr_decay)
     own = {name: overrides.pop(name) for name in _LOOKAHEAD if name in overrides}
     outer = Settings(kind, given | own, _LOOKAHEAD, (*_IGNORED, "learning_rate", "decay"))
-    kind, given = _unpack(outer["optimizer"], tuple(_CLASSES))
+    kind, given = _keras_forms.optimizer(outer["optimizer"], _CLASSES)
+    for name in ("learning_rate", "decay"):
+        if outer.get(name) not in (None, 0, given.get(name)) and name not in overrides:
+            warn(
+                f"Lookahead's own {name} is ignored, and that of the optimizer inside it is used. "
+                f"Pass {name}=... to from_keras to change it."
+            )
     for name in _CLIPS:
         if given.pop(name, None) and name not in own:
             warn(
@@ -84,40 +95,16 @@ def from_keras(
     return lookahead(chain(*_clipping(outer), fast), period, step)
 
 
-def _renamed(settings: Mapping[str, Any]) -> dict[str, Any]:
-    old = {new: settings[name] for name, new in _OLD_NAMES.items() if name in settings}
-    return {name: value for name, value in settings.items() if name not in _OLD_NAMES} | old
-
-
-def _unpack(serialized: Any, kinds: tuple[str, ...]) -> tuple[str, dict[str, Any]]:
-    """The class, without the package that registered it, and its settings."""
-    if isinstance(serialized, str):
-        serialized = {"class_name": serialized}
-    settings = serialized.get("config", {}) if isinstance(serialized, Mapping) else None
-    if not isinstance(settings, Mapping) or "class_name" not in serialized:
-        raise ValueError(
-            "An optimizer must be given as {'class_name': ..., 'config': {...}}, which "
-            f"tf.keras.optimizers.serialize returns; got {brief(serialized)}."
-        )
-    name = serialized["class_name"]
-    kind = name.rpartition(">")[2] if isinstance(name, str) else None
-    kind = {"adam": "Adam", "sgd": "SGD"}.get(kind or "", kind)
-    if kind is None or kind not in kinds:
-        raise ValueError(f"class_name must be one of {', '.join(kinds)}; got {brief(name)}.")
-    return kind, _renamed(settings)
-
-
-def _build(kind: str, given: dict[str, Any], lr_decay: LRDecay | None) -> _Optimizer:
+def _build(kind: str, given: Mapping[str, object], lr_decay: LRDecay | None) -> _Optimizer:
     build, defaults = _CLASSES[kind]
     s = Settings(kind, given, defaults, _IGNORED)
     if s.flag("use_ema"):
         raise s.unsupported("use_ema", "Pass use_ema=False, and chain smooth_params after it.")
     clipping = _clipping(s)
-    if len(clipping) > 1 and kind in ("Adam", "SGD") and s["decay"] is None:
+    if len(clipping) > 1 and kind in ("Adam", "AdamW", "SGD") and s["decay"] is None:
         # Only the legacy optimizers, which have `decay`, apply more than one.
         raise ValueError(f"{kind} takes only one of {', '.join(_CLIPS)}.")
-    batches = s.whole("gradient_accumulation_steps") if s["gradient_accumulation_steps"] else 1
-    tx = accumulated(chain(*clipping, build(s, lr_decay)), batches or 1, mean=True)
+    tx = accumulated(chain(*clipping, build(s, lr_decay)), _batches(s), mean=True)
     if s.amount("loss_scale_factor"):
         warn(
             "Keras's loss_scale_factor is up to your training code: pass unscaled gradients, as "
@@ -133,31 +120,38 @@ def _clipping(s: Settings) -> list[optax.GradientTransformation]:
     return [stage(limit) for stage, limit in zip(stages, limits, strict=True) if limit]
 
 
-def _at(rate: optax.ScalarOrSchedule, count: Any) -> Any:
-    return rate(count) if callable(rate) else rate
+def _batches(s: Settings) -> int:
+    name = "gradient_accumulation_steps"
+    return s.whole(name) if s.amount(name) else 1
 
 
 def _rate(s: Settings) -> optax.ScalarOrSchedule:
-    rate, decay = scalar_or_schedule("learning_rate", s["learning_rate"]), s.amount("decay")
-    return (lambda count: _at(rate, count) / (1 + decay * count)) if decay else rate
+    rate = scalar_or_schedule("learning_rate", s["learning_rate"], _batches(s))
+    decay = s.amount("decay")
+    return (lambda count: at(rate, count) / (1 + decay * count)) if decay else rate
 
 
 def _moments(s: Settings) -> tuple[float, float, float]:
-    """`b1`, `b2` and `eps`, for which Keras takes None as its own default."""
+    """Returns `b1`, `b2` and `eps`."""
     b1, b2 = (s.number(name, least=0, below=1) for name in ("beta_1", "beta_2"))
-    return b1, b2, s.amount("epsilon") or 1e-7
+    # The legacy optimizers, which have `decay`, also replace an epsilon of 0 with the default.
+    keeps_zero = s.owner in ("Adam", "AdamW") and s["decay"] is None and s["epsilon"] is not None
+    return b1, b2, s.amount("epsilon") or (0.0 if keeps_zero else 1e-7)
 
 
 def _weight_decay(s: Settings) -> optax.ScalarOrSchedule:
     value = s["weight_decay"]
-    return 0.0 if value is None else scalar_or_schedule("weight_decay", value)
+    return 0.0 if value is None else scalar_or_schedule("weight_decay", value, _batches(s))
 
 
-def _mask(s: Settings, name: str) -> Callable[[Any], Any] | None:
+def _mask(s: Settings, name: str) -> _Mask | None:
+    given = s.items(name)
     try:
-        patterns = [re.compile(pattern) for pattern in s.items(name)]
-    except (re.error, TypeError) as error:
+        patterns = [re.compile(item) for item in given if isinstance(item, str | re.Pattern)]
+    except re.error as error:
         raise ValueError(f"{name} must hold regular expressions: {error}.") from None
+    if len(patterns) < len(given):
+        raise ValueError(f"{name} must hold regular expressions, got {brief(given)}.")
     return exclude(*patterns) if patterns else None
 
 
@@ -165,7 +159,15 @@ def _weight_decay_stages(s: Settings) -> list[optax.GradientTransformation]:
     decay = s.amount("weight_decay")
     if not decay:
         return []
-    return [optax.add_decayed_weights(decay, _mask(s, "exclude_from_weight_decay"))]
+    not_excluded = _mask(s, "exclude_from_weight_decay")
+    not_included = _mask(s, "include_in_weight_decay")
+    if not_excluded is None or not_included is None:
+        return [optax.add_decayed_weights(decay, not_excluded)]
+
+    def mask(params: optax.Params) -> optax.Params:
+        return jax.tree.map(lambda a, b: a or not b, not_excluded(params), not_included(params))
+
+    return [optax.add_decayed_weights(decay, mask)]
 
 
 def _rectified_adam(s: Settings, lr_decay: LRDecay | None) -> _Optimizer:
@@ -173,8 +175,8 @@ def _rectified_adam(s: Settings, lr_decay: LRDecay | None) -> _Optimizer:
     if total := s.amount("total_steps"):
         shape = total, s.number("warmup_proportion", least=0, most=1), s.amount("min_lr")
 
-        def ramp(count: jax.typing.ArrayLike) -> Any:
-            return warmup_linear_decay_schedule(_at(peak, count), *shape)(count)  # type: ignore[arg-type]
+        def ramp(count: chex.Numeric) -> chex.Numeric:
+            return warmup_linear_decay_schedule(at(peak, count), *shape)(count)  # type: ignore[arg-type]
 
         rate = ramp
     return radam(
@@ -213,13 +215,23 @@ def _tf2_lamb(s: Settings, lr_decay: LRDecay | None) -> _Optimizer:
         )
     if not all(isinstance(name, str) and name for name in names):
         raise ValueError(f"excluded_names must hold parts of names, got {brief(names)}.")
-    mask = exclude(*names) if names else None
+    mask = exclude(*map(str, names)) if names else None
     return lamb(_rate(s), *_moments(s), weight_decay=decay, mask=mask, lr_decay=lr_decay)
 
 
 def _adam(s: Settings, lr_decay: LRDecay | None) -> _Optimizer:
     adam = _keras_parts.scale_by_adam(*_moments(s), s.flag("amsgrad"))
     return with_learning_rate(chain(adam, *_weight_decay_stages(s)), _rate(s), lr_decay=lr_decay)
+
+
+def _transformers_adam(s: Settings, lr_decay: LRDecay | None) -> _Optimizer:
+    if s.amount("weight_decay") and s["exclude_from_weight_decay"] is None:
+        warn(
+            "AdamWeightDecay's config does not say which parameters were excluded from weight "
+            "decay, so all are decayed. Pass exclude_from_weight_decay=['LayerNorm', 'layer_norm', "
+            "'bias'] to from_keras if it came from create_optimizer, or [] if none were excluded."
+        )
+    return _adam(s, lr_decay)
 
 
 def _sgd(s: Settings, lr_decay: LRDecay | None) -> _Optimizer:
@@ -239,15 +251,20 @@ def _sgd(s: Settings, lr_decay: LRDecay | None) -> _Optimizer:
 
 
 _EXCLUDED = {"exclude_from_weight_decay": None}
+_KERAS_ADAM = {**_ADAM, "amsgrad": False, **_EXCLUDED}
 _RECTIFIED = {"sma_threshold": 5.0, "total_steps": 0, "warmup_proportion": 0.1, "min_lr": 0.0}
 _MOMENTUM = {"learning_rate": 0.01, "momentum": 0.0, "nesterov": False, "weight_decay": None}
-_CLASSES: dict[str, tuple[Callable[[Settings, LRDecay | None], _Optimizer], dict[str, Any]]] = {
+_CLASSES: dict[
+    str, tuple[Callable[[Settings, LRDecay | None], _Optimizer], Mapping[str, object]]
+] = {
     "RectifiedAdam": (_rectified_adam, {**_ADAM, "amsgrad": False, **_RECTIFIED}),
     "LAMB": (
         _addons_lamb,
         {**_ADAM, "epsilon": 1e-6, **_EXCLUDED, "exclude_from_layer_adaptation": None},
     ),
     "Lamb": (_tf2_lamb, {**_ADAM, "amsgrad": False, "lambda_": None, "excluded_names": None}),
-    "Adam": (_adam, {**_ADAM, "amsgrad": False, **_EXCLUDED}),
+    "Adam": (_adam, _KERAS_ADAM),
     "SGD": (_sgd, {**_COMMON, **_MOMENTUM, **_EXCLUDED}),
+    "AdamW": (_adam, {**_KERAS_ADAM, "weight_decay": 0.004}),
+    "AdamWeightDecay": (_transformers_adam, {**_KERAS_ADAM, "include_in_weight_decay": None}),
 }

@@ -1,7 +1,6 @@
-"""Where Keras's Adam and clipping differ from Optax's, made of Optax's parts."""
+"""Keras's Adam and per-tensor clipping, which differ from Optax's, built from Optax's parts."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,9 @@ def scale_by_adam(b1: float, b2: float, eps: float, amsgrad: bool) -> optax.Grad
     log_b2 = math.log(b2) if b2 else -math.inf
     uncorrected = optax.scale_by_amsgrad(b1, b2, eps, bias_correction_nu=False)
 
-    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+    def update(
+        updates: optax.Updates, state: optax.ScaleByAdamState, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, optax.OptState]:
         root = jnp.sqrt(-jnp.expm1((cast(state.count, widest_float()) + 1) * log_b2))
         if amsgrad:
             new, state = uncorrected.update(updates, state)
@@ -32,7 +33,7 @@ def scale_by_adam(b1: float, b2: float, eps: float, amsgrad: bool) -> optax.Grad
 def clip_each_norm(max_norm: float) -> optax.GradientTransformation:
     """Clips the norm of each leaf by itself."""
 
-    def clip(g: Any) -> Any:
+    def clip(g: jax.Array) -> jax.Array:
         if not is_trained(g):
             return g
         wide = cast(g, working_dtype(g))

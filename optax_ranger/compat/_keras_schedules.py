@@ -1,17 +1,25 @@
-"""Keras's serialized learning-rate schedules as Optax's."""
+"""Translates Keras's serialized learning-rate schedules into Optax's."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import cast
 
+import chex
 import optax
 
-from optax_ranger.compat._settings import Settings, brief, number, whole
+from optax_ranger.compat._keras_forms import class_and_config
+from optax_ranger.compat._settings import Settings, brief, number, warn
 
 
-def _periods(s: Settings) -> Callable[[Any], Any]:
-    """How many times `decay_steps` have passed."""
-    steps, staircase = s.whole("decay_steps", least=1), s.flag("staircase")
-    # In integers: compiled, floor(41 / 41) is 0, and Optax's own staircase comes a step late.
+def _steps(s: Settings, name: str, **bounds: float) -> float:
+    """Keras takes fractions of steps too. Whole numbers stay integers, which divide exactly."""
+    steps = s.number(name, below=2**31, **bounds)
+    return int(steps) if steps.is_integer() else steps
+
+
+def _periods(s: Settings) -> optax.Schedule:
+    """Returns a function that tells how many times `decay_steps` have passed."""
+    steps, staircase = _steps(s, "decay_steps", above=0), s.flag("staircase")
+    # When compiled, floor(41 / 41) is 0, which makes Optax's own staircase come a step late.
     return lambda count: count // steps if staircase else count / steps
 
 
@@ -27,23 +35,28 @@ def _polynomial(s: Settings) -> optax.Schedule:
         s.number("initial_learning_rate", least=0),
         s.number("end_learning_rate", least=0),
         s.number("power", above=0),
-        s.whole("decay_steps", least=1),
+        _steps(s, "decay_steps", above=0),
     )
 
 
 def _cosine(s: Settings) -> optax.Schedule:
-    first, steps = s.number("initial_learning_rate", least=0), s.whole("decay_steps", least=1)
+    first, steps = s.number("initial_learning_rate", least=0), _steps(s, "decay_steps", above=0)
     alpha = s.number("alpha", least=0)
     if s["warmup_target"] is None:
+        if s.amount("warmup_steps"):
+            warn("CosineDecay ignores warmup_steps without a warmup_target, as it does in Keras.")
         return optax.cosine_decay_schedule(first, steps, alpha)
-    peak, rise = s.number("warmup_target", least=0), s.whole("warmup_steps")
+    peak, rise = s.number("warmup_target", least=0), _steps(s, "warmup_steps", least=0)
     return optax.warmup_cosine_decay_schedule(first, peak, rise, rise + steps, alpha * peak)
 
 
 def _piecewise(s: Settings) -> optax.Schedule:
     rates = [number("values", value, least=0) for value in s.items("values")]
     # In Keras the step at a boundary still has the rate before it.
-    starts = [whole("boundaries", value) + 1 for value in s.items("boundaries")]
+    starts = [
+        int(number("boundaries", value, least=0, below=2**31 - 1)) + 1
+        for value in s.items("boundaries")
+    ]
     if len(rates) != len(starts) + 1:
         raise ValueError(f"values needs one entry more than boundaries, got {brief(rates)}.")
     return optax.join_schedules(list(map(optax.constant_schedule, rates)), starts)
@@ -55,9 +68,19 @@ def _inverse_time(s: Settings) -> optax.Schedule:
     return lambda count: first / (1 + rate * periods(count))
 
 
+def _warm_up(s: Settings) -> optax.Schedule:
+    """The `WarmUp` of Hugging Face Transformers."""
+    peak, power = s.number("initial_learning_rate", least=0), s.number("power", above=0)
+    steps = _steps(s, "warmup_steps", above=0)
+    after = scalar_or_schedule("decay_schedule_fn", s["decay_schedule_fn"])
+    return optax.join_schedules(
+        [lambda count: peak * (count / steps) ** power, lambda count: at(after, count)], [steps]
+    )
+
+
 _SPAN = {"initial_learning_rate": None, "decay_steps": None}
 _STEPPED = {**_SPAN, "decay_rate": None, "staircase": False}
-_SCHEDULES: dict[str, tuple[Callable[[Settings], optax.Schedule], dict[str, Any]]] = {
+_SCHEDULES: dict[str, tuple[Callable[[Settings], optax.Schedule], Mapping[str, object]]] = {
     "ExponentialDecay": (_exponential, _STEPPED),
     "InverseTimeDecay": (_inverse_time, _STEPPED),
     "PolynomialDecay": (
@@ -66,20 +89,39 @@ _SCHEDULES: dict[str, tuple[Callable[[Settings], optax.Schedule], dict[str, Any]
     ),
     "CosineDecay": (_cosine, {**_SPAN, "alpha": 0.0, "warmup_target": None, "warmup_steps": 0}),
     "PiecewiseConstantDecay": (_piecewise, {"boundaries": None, "values": None}),
+    "WarmUp": (
+        _warm_up,
+        {
+            "initial_learning_rate": None,
+            "decay_schedule_fn": None,
+            "warmup_steps": None,
+            "power": 1,
+        },
+    ),
 }
 
 
-def scalar_or_schedule(name: str, value: Any) -> optax.ScalarOrSchedule:
-    """A number, a serialized schedule, or an Optax schedule given as an override."""
+def at(value: optax.ScalarOrSchedule, count: chex.Numeric) -> chex.Numeric:
+    """Evaluates a constant or a schedule."""
+    return value(count) if callable(value) else value
+
+
+def scalar_or_schedule(name: str, value: object, batches: int = 1) -> optax.ScalarOrSchedule:
+    """Reads a number, a serialized schedule, or an Optax schedule given as an override.
+
+    `batches` is the number of batches whose gradients are accumulated into one update.
+    """
     if callable(value):
-        return value
+        return cast(optax.Schedule, value)
     if not isinstance(value, Mapping):
         return number(name, value, least=0)
-    kind = value.get("class_name")
-    if not isinstance(kind, str) or kind not in _SCHEDULES:
+    kind, config = class_and_config(value)
+    if kind not in _SCHEDULES:
         raise ValueError(
             f"{name} is the schedule {brief(kind)}; those supported are {', '.join(_SCHEDULES)}. "
             f"Pass an Optax schedule as {name}=... instead."
         )
     build, defaults = _SCHEDULES[kind]
-    return build(Settings(kind, value.get("config"), defaults, ignored=("name",)))
+    schedule = build(Settings(kind, config, defaults, ignored=("name",)))
+    # Keras's schedules count batches, and an update uses the value at its last batch.
+    return schedule if batches == 1 else lambda count: schedule((count + 1) * batches - 1)

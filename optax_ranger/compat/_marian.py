@@ -1,8 +1,4 @@
-"""An optimizer from Marian's options."""
-
-import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+"""Builds an optimizer from Marian's options."""
 
 import optax
 
@@ -11,41 +7,49 @@ from optax_ranger._rate.stages import with_learning_rate
 from optax_ranger._transforms.smoothing import smooth_params
 from optax_ranger.compat import _marian_options, _marian_rate
 from optax_ranger.compat._compose import accumulated, chain
-from optax_ranger.compat._settings import Settings, brief, number, warn
+from optax_ranger.compat._settings import LOSS_SCALING, Settings, brief, number, warn
 
 _ADAM_DEFAULTS = (0.9, 0.999, 1e-8, 0.0)
-_LOSS_SCALING = "compute gradients with flax.training.dynamic_scale.DynamicScale, or use bfloat16"
+_ROLLBACK = "pass rollback=Rollback(...) to Run"
 _FREEZING = "wrap the optimizer in optax.selective_transform"
 _LOOP_CALLS = {
     "valid-reset-stalled": "call reset_stalls(state) after a resume",
     "valid-reset-all": "call reset_stalls(state, best=True) after a resume",
     "lr-warmup-at-reload": "call restart_warmup(state) after the first update of each process",
-    "fp16": _LOSS_SCALING,
+    "no-optimizer-reload": "replace the optimizer's state with tx.init(params) after a resume",
+    "fp16": LOSS_SCALING,
     "embedding-fix-src": _FREEZING,
     "embedding-fix-trg": _FREEZING,
+}
+_LOOP_CALLS_OF_LISTS = {
+    "cost-scaling": LOSS_SCALING,
+    "throw-on-divergence": _ROLLBACK,
+    "custom-fallbacks": _ROLLBACK,
 }
 
 
 def from_marian(
-    config: Mapping[str, Any] | str | os.PathLike[str] | Sequence[str],
+    config: _marian_options.MarianConfig,
     *,
     decay_at_stall: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
-    """The optimizer that Marian trains with, with its scheduler and early stopping.
+    """Builds the optimizer that Marian trains with, including its scheduler and early stopping.
 
-    It carries over Adam's parameters, clipping, `optimizer-delay` and `exponential-smoothing`.
-    Settings about the model or the data are ignored. Report validations under the names in
-    `valid-metrics`, "cross-entropy" by default.
+    Adam's parameters, gradient clipping, `optimizer-delay` and `exponential-smoothing` carry over.
+    Settings about the model, the loss or the data are ignored. Report validation scores under the
+    names in `valid-metrics`, which is "cross-entropy" by default.
 
     Args:
-        config: A dict of Marian's options, the path of a YAML file, or a command line, as one
-            string or as a list of words. Flags take precedence over the files after `-c`.
-        decay_at_stall: Under `epoch+stalled`, decay at the stall itself, and leave the ends of
-            epochs to the epoch condition. False is Marian's rule, which waits for the epoch's
-            end and then decays at every later one.
+        config: A dict of Marian's options; YAML or the start of a training log, as text or as the
+            path of a file; or a command line, as one string or as a list of words. Flags take
+            precedence over the files after `-c`.
+        decay_at_stall: With the strategy `epoch+stalled`, whether to decay as soon as validation
+            reaches a plateau (a stall), and apply the epoch condition separately. False gives
+            Marian's rule, which waits for the end of the epoch and then decays after every epoch.
 
     Raises:
-        ValueError: A setting is malformed, misspelt, or changes the update and is not supported.
+        ValueError: A setting is malformed, is misspelled, or changes the update in a way that is
+            not supported.
 
     Examples:
         >>> tx = orx.compat.from_marian("--lr-decay 0.5 --lr-decay-start 1 1 --valid-metrics bleu")
@@ -105,8 +109,7 @@ def _refuse_unsupported(options: Settings) -> None:
 
 def _warn_of_loop_calls(options: Settings, counts_tokens: bool) -> None:
     calls = {name: call for name, call in _LOOP_CALLS.items() if options.flag(name)}
-    if options.items("cost-scaling"):
-        calls["cost-scaling"] = _LOSS_SCALING
+    calls |= {name: call for name, call in _LOOP_CALLS_OF_LISTS.items() if options.items(name)}
     if counts_tokens:
         calls["unit t"] = "call count_tokens(state, n) with the target tokens after each update"
     for name, call in calls.items():

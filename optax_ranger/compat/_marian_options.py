@@ -1,16 +1,18 @@
-"""Gathering Marian's options from a dict, files, flags and presets, in Marian's order."""
+"""Gathers Marian's options from a dict, files, flags and presets, with Marian's precedence."""
 
 import difflib
 import os
 import re
-from collections.abc import Mapping
-from typing import Any
+import textwrap
+from collections.abc import Mapping, Sequence
 
-from optax_ranger.compat import _command_line, _files
-from optax_ranger.compat._settings import Settings, brief, flag, suggestion
+from optax_ranger.compat import _command_line, _files, _marian_log
+from optax_ranger.compat._settings import TRUTH_WORDS, Settings, brief, flag, suggestion, warn
+
+MarianConfig = Mapping[str, object] | str | os.PathLike[str] | Sequence[str]
 
 # The type of a default tells a switch and a list from one value.
-DEFAULTS: dict[str, Any] = {
+DEFAULTS: dict[str, object] = {
     "learn-rate": 1e-4,
     "lr-decay": 0,
     "lr-decay-strategy": "epoch+stalled",
@@ -46,11 +48,19 @@ DEFAULTS: dict[str, Any] = {
     "mini-batch-words-ref": 0,
     "grad-dropping-rate": 0,
     "quantize-bits": 0,
+    "throw-on-divergence": [],
+    "custom-fallbacks": [],
+    "no-optimizer-reload": False,
     "task": [],
     "best-deep": False,
 }
 # What a flag without a value means.
-_BARE = {"exponential-smoothing": 1e-4, "cost-scaling": ["on"], "dynamic-gradient-scaling": ["on"]}
+_BARE = {
+    "exponential-smoothing": 1e-4,
+    **dict.fromkeys(("cost-scaling", "dynamic-gradient-scaling", "throw-on-divergence"), "on"),
+}
+# Early releases of Marian had these options.
+_RETIRED = ("batch-flexible-lr", "moving-average")
 # Options about the model, the data or the log, whose names are close to those above.
 _HARMLESS = {
     "lr-report",
@@ -62,9 +72,10 @@ _HARMLESS = {
     "quantize-biases",
     "valid-sets",
 }
+_YAML_KEY = re.compile(r"""(?:^|[{,])[ \t]*+["']?([\w-]++)["']?:(?=\s|$)""", re.MULTILINE)
 _SCHEDULER_NAME = re.compile(r"lr\b|learn|warm-?up|early-?stop|optimi[sz]er")
 
-_DEEP = {
+_DEEP: dict[str, object] = {
     "learn-rate": 3e-4,
     "lr-decay-inv-sqrt": [16_000],
     "clip-norm": 0,
@@ -85,44 +96,69 @@ _TASKS = {
 }
 
 
-def read(config: Any) -> Settings:
-    """The options that bear on the optimizer."""
+def read(config: MarianConfig) -> Settings:
+    """Returns the options that affect the optimizer."""
     if isinstance(config, str):
         _files.check_size("config", config)
-        if _command_line.has_flags(config) and not os.path.isfile(os.path.expanduser(config)):
-            config = _command_line.words_of(config)
-    paths: list[Any]
+        config = config if _files.is_file(config) else _pasted(config)
+    paths: list[object]
     if isinstance(config, str | os.PathLike):
         paths, given = [config], {}
     elif isinstance(config, Mapping):
         paths, given = _listed(config.get("config") or []), _known(config)
     elif isinstance(config, list | tuple) and all(isinstance(word, str) for word in config):
-        flags = _command_line.flags_of(config)
+        flags = _command_line.flags_of(config, {*DEFAULTS, "config"})
         if flags.get("config") == []:
             raise ValueError("config (-c) needs the path of a YAML file.")
-        paths = flags.get("config", [])
+        paths = [*flags.get("config", [])]
         given = _known({name: values or _bare(name) for name, values in flags.items()})
     else:
         raise TypeError(f"config must be a dict, a path or a command line, got {brief(config)}.")
-    in_files: dict[str, Any] = {}
+    in_files: dict[str, object] = {}
     for path in paths:
-        in_files |= _known(_files.from_yaml(os.fspath(path)))
+        in_files |= _known(_in_file(path))
     return Settings("Marian", _preset(in_files) | in_files | _preset(given) | given, DEFAULTS)
 
 
-def _listed(value: Any) -> list[Any]:
+def _pasted(config: str) -> MarianConfig:
+    """Reads a string as a log, as YAML or as a command line. objectthing else is a path."""
+    text = _files.tidy(config)
+    keys = set(_YAML_KEY.findall(text))
+    is_yaml = _marian_log.is_log(text) or not keys.isdisjoint(DEFAULTS)
+    if not is_yaml and _command_line.is_command(text):
+        return _command_line.words_of(text, DEFAULTS)
+    is_path = not (is_yaml or keys or "\n" in text or text.startswith('{"'))
+    return config if is_path else _parsed("config", text)
+
+
+def _parsed(source: str, text: str) -> dict[str, object]:
+    if _marian_log.is_log(text):
+        text = _marian_log.yaml_in(text, DEFAULTS)
+    return _files.from_yaml(source, textwrap.dedent(text))
+
+
+def _in_file(path: object) -> dict[str, object]:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"config must list the paths of YAML files, got {brief(path)}.")
+    options = _parsed(os.fspath(path), _files.read(os.fspath(path)))
+    if options.get("config"):
+        warn(f"The files under 'config' in {path} are not read. List them after -c instead.")
+    return options
+
+
+def _listed(value: object) -> list[object]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _bare(name: str) -> Any:
+def _bare(name: str) -> object:
     if name in DEFAULTS and name not in _BARE and not isinstance(DEFAULTS[name], bool):
         raise ValueError(f"{name} needs a value.")
     return _BARE.get(name, True)
 
 
-def _known(options: Mapping[Any, Any]) -> dict[str, Any]:
-    """The options that have a default, each as one value or as a list, like that default."""
-    known = {}
+def _known(options: Mapping[str, object]) -> dict[str, object]:
+    """Returns the options that have a default, each as one value or a list, like that default."""
+    known: dict[str, object] = {}
     for name, value in options.items():
         if isinstance(value, Mapping):
             raise ValueError(
@@ -130,7 +166,7 @@ def _known(options: Mapping[Any, Any]) -> dict[str, Any]:
                 "Pass the section that holds them."
             )
         if name not in DEFAULTS:
-            _refuse_near_miss(str(name))
+            _check_ignorable(str(name), value)
             continue
         if value is None or (isinstance(value, str) and value.strip().lower() in ("", "~", "null")):
             continue
@@ -140,12 +176,27 @@ def _known(options: Mapping[Any, Any]) -> dict[str, Any]:
         is_list = isinstance(DEFAULTS[name], list)
         if not is_list and len(values) != 1:
             raise ValueError(f"{name} takes one value, got {brief(values)}.")
+        values = [_cast(name, value) for value in values]
         known[name] = values if is_list else values[0]
     return known
 
 
-def _refuse_near_miss(name: str) -> None:
-    """Ignoring a misspelt option would train at another rate without a word."""
+def _cast(name: str, value: object) -> object:
+    """Marian reads true as 1 and false as 0 where it expects a number."""
+    example = next(iter(_listed(DEFAULTS[name])), "")
+    # A learning rate of true is never meant.
+    if type(example) not in (int, float) or name == "learn-rate":
+        return value
+    word = str(value).lower()
+    return int(TRUTH_WORDS[word]) if word in TRUTH_WORDS else value
+
+
+def _check_ignorable(name: str, value: object) -> None:
+    """Ignoring a misspelled or misplaced option would silently change the update."""
+    if name in _RETIRED and TRUTH_WORDS.get(str(value).lower(), True):
+        warn(f"Marian's former option {name} changes the update, and is ignored here.")
+    if any(isinstance(item, Mapping) for item in _listed(value)):
+        warn(f"The settings inside {brief(name)} are ignored. Marian's are flat, one to a line.")
     plain = re.sub(r"[\W_]+", "-", name[:100].lower()).strip("-")
     if plain in _HARMLESS:
         return
@@ -157,10 +208,10 @@ def _refuse_near_miss(name: str) -> None:
         )
 
 
-def _preset(options: dict[str, Any]) -> dict[str, Any]:
-    """What `task` or `best-deep` stands for. Options given beside it take precedence."""
+def _preset(options: dict[str, object]) -> dict[str, object]:
+    """Returns the options that `task` or `best-deep` stands for."""
     presets = [_DEEP] if flag("best-deep", options.get("best-deep", False)) else []
-    for task in options.get("task", []):
+    for task in _listed(options.get("task", [])):
         if not isinstance(task, str) or task not in _TASKS:
             raise ValueError(f"task must be one of {', '.join(_TASKS)}; got {brief(task)}.")
         presets.append(_TASKS[task])

@@ -1,8 +1,8 @@
-"""Marian's scheduler options as a schedule, a `Warmup` and an `LRDecay`."""
+"""Translates Marian's scheduler options into a schedule, a `Warmup` and an `LRDecay`."""
 
 import re
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import optax
 
@@ -27,13 +27,13 @@ _UNITS = {"": "updates", "u": "updates", "t": "tokens", "e": "epochs"}
 
 
 class Period(NamedTuple):
-    """A stretch of training."""
+    """A length of training, in updates, tokens or epochs."""
 
     length: int
     unit: str
 
 
-def period(name: str, value: Any) -> Period:
+def period(name: str, value: object) -> Period:
     """Reads "16000", "16ku", "2Gt" or "3e"."""
     if found := _PERIOD.fullmatch(str(value)):
         length, unit = Decimal(found[1].replace(",", "")), _UNITS[found[3]]
@@ -49,7 +49,7 @@ def period(name: str, value: Any) -> Period:
 
 
 def schedule(options: Settings) -> tuple[optax.ScalarOrSchedule, str]:
-    """The rate before warm-up and decay, and the unit of progress that it takes."""
+    """Returns the learning rate before warm-up and decay, and the unit that it counts."""
     rate, name = options.number("learn-rate", above=0), "lr-decay-inv-sqrt"
     periods = [period(name, value) for value in options.items(name)]
     if len(periods) > 2:
@@ -64,7 +64,7 @@ def schedule(options: Settings) -> tuple[optax.ScalarOrSchedule, str]:
 
 
 def warmup(options: Settings) -> Warmup | None:
-    """The warm-up, if there is one."""
+    """Returns the warm-up, if there is one."""
     length, unit = period("lr-warmup", options["lr-warmup"])
     start = options.number("lr-warmup-start-rate", least=0) / options.number("learn-rate", above=0)
     cycle = options.flag("lr-warmup-cycle")
@@ -72,7 +72,7 @@ def warmup(options: Settings) -> Warmup | None:
 
 
 def decay(options: Settings, decay_at_stall: bool) -> LRDecay:
-    """The decay. Without `lr-decay` it has no trigger, and serves early stopping alone."""
+    """Returns the decay. Without `lr-decay` it has no trigger, and only does early stopping."""
     factor = options.number("lr-decay", least=0, most=1)
     when = _triggers(options, decay_at_stall)
     if not factor:
@@ -112,9 +112,9 @@ def _triggers(options: Settings, decay_at_stall: bool) -> list[Trigger]:
 
 
 def _monitor(options: Settings) -> StallMonitor:
-    names = options.items("valid-metrics") or ["cross-entropy"]
+    names = list(map(str, options.items("valid-metrics"))) or ["cross-entropy"]
     for name in names:
-        if not isinstance(name, str) or name not in _MODES:
+        if name not in _MODES:
             raise ValueError(f"valid-metrics must be among {', '.join(_MODES)}; got {brief(name)}.")
     key = "early-stopping-epsilon"
     deltas = [number(key, value, least=0) for value in options.items(key)] or [0.0]

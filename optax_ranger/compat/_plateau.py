@@ -1,9 +1,7 @@
-"""An `LRDecay` from the settings of Keras's or PyTorch's `ReduceLROnPlateau`."""
+"""Builds an `LRDecay` from the settings of Keras's or PyTorch's `ReduceLROnPlateau`."""
 
 import math
 import re
-from collections.abc import Mapping
-from typing import Any
 
 from optax_ranger._rate.decay import LRDecay
 from optax_ranger._rate.monitor import StallMonitor
@@ -18,14 +16,14 @@ _TORCH = {**_SHARED, "mode": "min", "threshold": 1e-4, "threshold_mode": "rel", 
 _SURELY_MINIMIZED = re.compile(r"loss|error|entropy|hinge|perplexity|(^|_)(mae|mape|r?mse|msle)$")
 
 
-def plateau_from_keras(config: Mapping[str, Any], learning_rate: float) -> LRDecay:
-    """The decay of `keras.callbacks.ReduceLROnPlateau`.
+def plateau_from_keras(config: _files.JsonConfig, learning_rate: float) -> LRDecay:
+    """Builds the learning-rate decay of `keras.callbacks.ReduceLROnPlateau`.
 
-    Report validations under the name in `monitor`, "val_loss" by default, or as one number.
+    Report validation scores as one number, or under the name in `monitor` ("val_loss" by default).
 
     Args:
-        config: The callback's keywords. Those left out have Keras's defaults.
-        learning_rate: The optimizer's initial rate, of which `min_lr` becomes a share.
+        config: The callback's keyword arguments. Omitted ones have Keras's defaults.
+        learning_rate: The optimizer's initial learning rate. `min_lr` becomes a fraction of it.
 
     Examples:
         >>> decay = orx.compat.plateau_from_keras({"patience": 3, "min_lr": 0.25}, 1.0)
@@ -43,15 +41,16 @@ def plateau_from_keras(config: Mapping[str, Any], learning_rate: float) -> LRDec
 
 
 def plateau_from_torch(
-    config: Mapping[str, Any], learning_rate: float, *, metric: str | None = None
+    config: _files.JsonConfig, learning_rate: float, *, metric: str | None = None
 ) -> LRDecay:
-    """The decay of `torch.optim.lr_scheduler.ReduceLROnPlateau`.
+    """Builds the learning-rate decay of `torch.optim.lr_scheduler.ReduceLROnPlateau`.
 
     Args:
-        config: The scheduler's keywords. Those left out have PyTorch's defaults.
-        learning_rate: The optimizer's initial rate. `min_lr` and `eps` become a share of it.
-        metric: The name to report validations under, unless as one number. By default "loss",
-            or "score" with `mode="max"`.
+        config: The scheduler's keyword arguments. Omitted ones have PyTorch's defaults.
+        learning_rate: The optimizer's initial learning rate. `min_lr` and `eps` become
+            fractions of it.
+        metric: The name under which you report validation scores, if not as one number. The
+            default is "loss", or "score" with `mode="max"`.
 
     Examples:
         >>> decay = orx.compat.plateau_from_torch({"mode": "max"}, 0.1, metric="accuracy")
@@ -73,7 +72,7 @@ def plateau_from_torch(
     return LRDecay(factor, [trigger], monitor=monitor, min_scale=min(floor / rate, 1))
 
 
-def _name(setting: str, value: Any) -> str:
+def _name(setting: str, value: object) -> str:
     if not isinstance(value, str) or not value:
         raise ValueError(f"{setting} must be the name of a metric, got {brief(value)}.")
     return value
@@ -93,7 +92,7 @@ def _keras_mode(s: Settings, name: str) -> str:
 
 
 def _last_rate(rate: float, factor: float, min_lr: float, eps: float) -> float:
-    """Where PyTorch comes to rest: at `min_lr`, or before the first cut of at most `eps`."""
+    """Returns the lowest rate: `min_lr`, or the rate before the first cut of at most `eps`."""
     resting = max(eps / (1 - factor), min_lr + eps)
     if not resting:
         return 0.0

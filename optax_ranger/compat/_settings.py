@@ -1,4 +1,4 @@
-"""Another tool's settings, read under that tool's names, so that errors use them too."""
+"""Checks another tool's settings under that tool's names, so that errors use those names."""
 
 import difflib
 import inspect
@@ -6,13 +6,15 @@ import re
 import reprlib
 import warnings
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import SupportsFloat
 
 import numpy as np
 
 from optax_ranger._core import checks
 
-_WORDS = {
+LOSS_SCALING = "compute gradients with flax.training.dynamic_scale.DynamicScale, or use bfloat16"
+
+TRUTH_WORDS = {
     **dict.fromkeys(("true", "yes", "y", "on", "1"), True),
     **dict.fromkeys(("false", "no", "n", "off", "0"), False),
 }
@@ -22,8 +24,8 @@ _REPR = reprlib.Repr()
 _REPR.maxlevel, _REPR.maxstring, _REPR.maxother = 2, 80, 80
 
 
-def brief(value: Any) -> str:
-    """`repr(value)`, cut short."""
+def brief(value: object) -> str:
+    """Returns `repr(value)`, shortened."""
     return _REPR.repr(value)
 
 
@@ -36,38 +38,41 @@ def warn(message: str) -> None:
 
 
 def suggestion(name: str, choices: Collection[str]) -> str:
-    """A sentence with the nearest of `choices`, if one is near."""
+    """Returns a sentence that suggests the closest of `choices`, if one is close."""
     nearest = difflib.get_close_matches(name, choices, n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
-def number(name: str, value: Any, **bounds: float) -> float:
-    """A number, or text that spells one, within the bounds of `checks.number`."""
+def number(name: str, value: object, **bounds: float) -> float:
+    """Reads a number, or text that spells one, within the bounds of `checks.number`."""
     spelled = _NUMBER.fullmatch(value.strip()) if isinstance(value, str) else None
     try:
-        if isinstance(value, bool | bytes) or (isinstance(value, str) and not spelled):
+        if spelled:
+            result = float(spelled[1])
+        elif isinstance(value, SupportsFloat) and not isinstance(value, bool | str):
+            result = float(value)
+        else:
             raise TypeError
-        result = float(spelled[1] if spelled else value)
     except (TypeError, ValueError, OverflowError):
         raise ValueError(f"{name} must be a number, got {brief(value)}.") from None
     checks.number(name, result, **bounds)
     return result
 
 
-def whole(name: str, value: Any, least: int = 0) -> int:
-    """A whole number that fits a counter."""
+def whole(name: str, value: object, least: int = 0) -> int:
+    """Reads a whole number that fits an int32 counter."""
     result = number(name, value, least=least, below=2**31)
     if result % 1:
         raise ValueError(f"{name} must be a whole number, got {brief(value)}.")
     return int(result)
 
 
-def flag(name: str, value: Any) -> bool:
-    """A truth value, or text that spells one."""
-    word = str(value).strip().lower() if isinstance(value, str | int | np.bool_) else None
-    if word not in _WORDS:
+def flag(name: str, value: object) -> bool:
+    """Reads a truth value, or text that spells one."""
+    word = str(value).strip().lower() if isinstance(value, str | int | np.bool_) else ""
+    if word not in TRUTH_WORDS:
         raise ValueError(f"{name} must be true or false, got {brief(value)}.")
-    return _WORDS[word]
+    return TRUTH_WORDS[word]
 
 
 class Settings:
@@ -76,8 +81,8 @@ class Settings:
     def __init__(
         self,
         owner: str,
-        given: Any,
-        defaults: Mapping[str, Any],
+        given: object,
+        defaults: Mapping[str, object],
         ignored: Collection[str] = (),
     ) -> None:
         if not isinstance(given, Mapping):
@@ -90,10 +95,10 @@ class Settings:
                 )
         self.owner, self._defaults, self._values = owner, defaults, {**defaults, **given}
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> object:
         return self._values[name]
 
-    def get(self, name: str) -> Any:
+    def get(self, name: str) -> object:
         """The value as given; None where `owner` has no such setting."""
         return self._values.get(name)
 
@@ -102,7 +107,7 @@ class Settings:
         return number(name, self[name], **bounds)
 
     def amount(self, name: str) -> float:
-        """A number from 0 up, where None, too, switches the setting off."""
+        """The value as a non-negative number. None means 0, which turns the setting off."""
         return 0.0 if self.get(name) is None else self.number(name, least=0)
 
     def whole(self, name: str, least: int = 0) -> int:
@@ -120,7 +125,7 @@ class Settings:
             raise ValueError(f"{name} must be one of {', '.join(choices)}; got {brief(value)}.")
         return value
 
-    def items(self, name: str) -> list[Any]:
+    def items(self, name: str) -> list[object]:
         """The value as a list: one value is a list of one, and None is empty."""
         value = self.get(name)
         if isinstance(value, list | tuple):
@@ -131,11 +136,11 @@ class Settings:
         """The error for a value that changes the update in a way that we cannot follow."""
         return ValueError(
             f"{self.owner}'s {name}={brief(self[name])} changes the update and is not supported. "
-            f"{remedy or f'Only {self._defaults[name]!r} is.'}"
+            f"{remedy or f'Only {self._defaults[name]!r} is supported.'}"
         )
 
     def require_default(self, *names: str) -> None:
-        """Refuses switches that are not as by default."""
+        """Raises if one of these switches differs from its default."""
         for name in names:
             if self.flag(name) != self._defaults[name]:
                 raise self.unsupported(name)

@@ -1,8 +1,8 @@
-"""An optimizer from the keywords of a PyTorch one."""
+"""Builds an optimizer from the keyword arguments of a PyTorch optimizer."""
 
 import re
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Collection, Mapping
+from typing import TypeAlias, cast
 
 import jax
 import optax
@@ -14,9 +14,11 @@ from optax_ranger._transforms.centralize import centralize_gradients
 from optax_ranger._transforms.lookahead import lookahead
 from optax_ranger.compat import _files
 from optax_ranger.compat._compose import chain
-from optax_ranger.compat._settings import Settings, brief, number
+from optax_ranger.compat._settings import Settings, brief, number, warn
 
 _Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
+_Mask: TypeAlias = Callable[[optax.Params], optax.Params]
+_Name: TypeAlias = str | re.Pattern[str]
 
 # Choices of kernel, and the bookkeeping in `optimizer.defaults` and in a parameter group.
 _IGNORED = (
@@ -27,22 +29,24 @@ _IGNORED = (
 
 def from_torch(
     name: str,
-    config: Mapping[str, Any],
+    config: _files.JsonConfig,
     *,
-    no_decay: Any = None,
+    no_decay: _Name | Collection[_Name] | _Mask | None = None,
     lr_decay: LRDecay | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """The optimizer that PyTorch builds from the same keywords.
+    """Builds the optimizer that PyTorch builds from the same keyword arguments.
 
     Args:
         name: "RAdam" for `torch.optim.RAdam`, "Lamb" for timm's, or "Ranger" for Less Wright's.
-        config: The keywords, or `optimizer.defaults`. Those left out have that class's defaults.
+        config: The keyword arguments, or `optimizer.defaults`, as a dict or as text. Omitted ones
+            have the defaults of that class.
         no_decay: The parameters of a group with `weight_decay=0`: a name, a compiled pattern or
             a list of them, as for `exclude`; or a mask such as `exclude(min_ndim=2)`.
-        lr_decay: A decay to apply, such as that from `plateau_from_torch`.
+        lr_decay: A learning-rate decay to apply, such as the one from `plateau_from_torch`.
 
     Raises:
-        ValueError: A setting is malformed, unknown, or changes the update and is not supported.
+        ValueError: A setting is malformed, is unknown, or changes the update in a way that is not
+            supported.
 
     Examples:
         >>> config = {"lr": 0.5, "weight_decay": 0.5, "decoupled_weight_decay": True}
@@ -57,10 +61,16 @@ def from_torch(
         raise ValueError(f"name must be one of {', '.join(_CLASSES)}; got {brief(name)}.")
     build, defaults = _CLASSES[kind]
     settings = Settings(kind, _files.from_json(config), defaults, _IGNORED)
+    if settings.get("initial_lr") not in (None, settings["lr"]):
+        warn(
+            f"lr differs from initial_lr={brief(settings.get('initial_lr'))}, so a scheduler has "
+            "changed it. The scheduler is not carried over: pass an Optax schedule as lr, or "
+            "pass lr_decay."
+        )
     return build(settings, _mask(no_decay), lr_decay)
 
 
-def _mask(no_decay: Any) -> Any:
+def _mask(no_decay: _Name | Collection[_Name] | _Mask | None) -> _Mask | None:
     if no_decay is None or callable(no_decay):
         return no_decay
     names = list(no_decay) if isinstance(no_decay, list | tuple | set | frozenset) else [no_decay]
@@ -69,19 +79,19 @@ def _mask(no_decay: Any) -> Any:
             "no_decay must be a name, a compiled pattern, a list of them, or a mask from "
             f"exclude(); got {brief(no_decay)}."
         )
-    return exclude(*names)
+    return exclude(*cast(list[_Name], names))
 
 
-def _basics(s: Settings) -> tuple[Any, float, float, float]:
-    """The rate, `b1`, `b2` and `eps`."""
+def _basics(s: Settings) -> tuple[optax.ScalarOrSchedule, float, float, float]:
+    """Returns the learning rate, `b1`, `b2` and `eps`."""
     if len(s.items("betas")) != 2:
         raise ValueError(f"betas must be two numbers, got {brief(s['betas'])}.")
     b1, b2 = (number("betas", beta, least=0, below=1) for beta in s.items("betas"))
-    rate = s["lr"] if callable(s["lr"]) else s.number("lr", least=0)
+    rate = cast(optax.Schedule, s["lr"]) if callable(s["lr"]) else s.number("lr", least=0)
     return rate, b1, b2, s.number("eps", least=0)
 
 
-def _radam(s: Settings, mask: Any, lr_decay: LRDecay | None) -> _Optimizer:
+def _radam(s: Settings, mask: _Mask | None, lr_decay: LRDecay | None) -> _Optimizer:
     stages = [optax.scale(-1.0)] if s.flag("maximize") else []
     decay, is_decoupled = s.amount("weight_decay"), s.flag("decoupled_weight_decay")
     if decay and not is_decoupled:
@@ -96,11 +106,11 @@ def _radam(s: Settings, mask: Any, lr_decay: LRDecay | None) -> _Optimizer:
     return chain(*stages, tx)
 
 
-def _no_leaves(params: Any) -> Any:
+def _no_leaves(params: optax.Params) -> optax.Params:
     return jax.tree.map(lambda _: False, params)
 
 
-def _lamb(s: Settings, mask: Any, lr_decay: LRDecay | None) -> _Optimizer:
+def _lamb(s: Settings, mask: _Mask | None, lr_decay: LRDecay | None) -> _Optimizer:
     s.require_default("bias_correction", "grad_averaging", "caution", "decoupled_decay")
     decay = s.amount("weight_decay")
     # timm adapts only the parameters that it decays.
@@ -118,7 +128,7 @@ def _lamb(s: Settings, mask: Any, lr_decay: LRDecay | None) -> _Optimizer:
     return optax.chain(optax.clip_by_global_norm(s.number("max_grad_norm", above=0)), tx)
 
 
-def _ranger(s: Settings, mask: Any, lr_decay: LRDecay | None) -> _Optimizer:
+def _ranger(s: Settings, mask: _Mask | None, lr_decay: LRDecay | None) -> _Optimizer:
     s.require_default("gc_loc")
     stages = [centralize_gradients(4 if s.flag("gc_conv_only") else 2)] if s.flag("use_gc") else []
     fast = radam(
@@ -161,12 +171,12 @@ _RANGER = {
     "weight_decay": 0.0,
     "alpha": 0.5,
     "k": 6,
-    "N_sma_threshhold": 5,  # spelt so in the original
+    "N_sma_threshhold": 5,  # the original's spelling
     "use_gc": True,
     "gc_conv_only": False,
     "gc_loc": True,
 }
-_CLASSES: dict[str, tuple[Callable[..., _Optimizer], dict[str, Any]]] = {
+_CLASSES: dict[str, tuple[Callable[..., _Optimizer], Mapping[str, object]]] = {
     "RAdam": (_radam, _RADAM),
     "Lamb": (_lamb, _LAMB),
     "Ranger": (_ranger, _RANGER),

@@ -14,6 +14,8 @@ from tests import references
 from tests.compat.helpers import GRADS, assert_follows, by_hand, clipped_globally, trajectory
 from tests.rate.helpers import rates, stall, start
 
+SPAN = {"initial_learning_rate": 1, "decay_steps": 4}
+
 
 def serialized(kind, **config):
     return {"class_name": kind, "config": config}
@@ -127,7 +129,7 @@ def cosine(share):
     ],
 )
 def test_a_serialized_schedule_gives_the_rates_of_keras(kind, config, formula):
-    span = {} if "values" in config else {"initial_learning_rate": 1, "decay_steps": 4}
+    span = {} if "values" in config else SPAN
     schedule = serialized(kind, name=kind, **span, **config)
     tx = compat.from_keras(serialized("SGD", learning_rate=schedule))
     assert rates(tx, start(tx), 8)[0] == pytest.approx(list(map(formula, range(8))), rel=1e-5)
@@ -147,12 +149,35 @@ def test_the_excluded_names_of_the_tf2_lamb_are_assumed_with_a_warning():
     assert_follows(trajectory(tx, case["params"], case["grads"]), case["expected"])
 
 
+@pytest.mark.parametrize(
+    ("config", "told"),
+    [
+        (serialized("SGD", lr=0.1, learning_rate=0.2), "learning_rate=0.2 is ignored"),
+        (serialized("Lookahead", optimizer="sgd", learning_rate=0.5), "own learning_rate"),
+        (serialized("AdamWeightDecay", weight_decay_rate=0.1), "exclude_from_weight_decay"),
+        (serialized("SGD", lr=serialized("CosineDecay", **SPAN, warmup_steps=2)), "warmup_target"),
+        ({"optimizer": "adam", "loss_weights": [1, 2]}, "loss_weights"),
+    ],
+)
+def test_a_setting_that_is_not_carried_over_gets_a_warning(config, told):
+    with pytest.warns(UserWarning, match=told):
+        compat.from_keras(config)
+
+
+def test_an_optax_schedule_counts_updates_also_when_gradients_are_accumulated():
+    config = serialized("SGD", gradient_accumulation_steps=2)
+    tx = compat.from_keras(config, learning_rate=optax.linear_schedule(1, 0, 2))
+    assert rates(tx, start(tx), 4)[0] == [0, 1, 0, 0.5]
+
+
 def test_a_loss_scale_warns_and_names_the_remedy():
     with pytest.warns(UserWarning, match="loss_scale_factor.*DynamicScale"):
         compat.from_keras(serialized("Adam", loss_scale_factor=128))
 
 
-@pytest.mark.parametrize("form", ["text", "path", "Windows", "UTF-16", "NumPy"])
+@pytest.mark.parametrize(
+    "form", ["text", "fenced", "card", "Python", "path", "Windows", "UTF-16", "NumPy"]
+)
 def test_json_text_and_files_give_the_same_optimizer_as_a_dict(form, tmp_path):
     text = json.dumps(serialized("SGD", learning_rate="2.5e-1"), indent=2)
     path = tmp_path / "my optimizer.json"
@@ -160,6 +185,9 @@ def test_json_text_and_files_give_the_same_optimizer_as_a_dict(form, tmp_path):
     path.write_bytes({"Windows": windows, "UTF-16": text.encode("utf-16")}.get(form, text.encode()))
     forms = {
         "text": "\ufeff\n" + text,
+        "fenced": f"```json\n{text}\n```\n",
+        "card": "- optimizer: {'name': 'SGD', 'learning_rate': np.float32(0.25), 'clipnorm': None}",
+        "Python": """{'name': "sgd", 'lr': 0.25, 'exclude_from_weight_decay': ('"(a)\\'',),}""",
         "path": path,
         "NumPy": serialized("SGD", learning_rate=np.float32(0.25), nesterov=np.False_),
     }
@@ -174,7 +202,16 @@ CYCLE = serialized("PolynomialDecay", initial_learning_rate=1, decay_steps=2, cy
     ("config", "message"),
     [
         (serialized("Nadam"), "class_name must be one of RectifiedAdam, LAMB, Lamb, Adam, SGD"),
-        ({"name": "Adam", "learning_rate": 0.1}, "class_name.*serialize"),
+        ({"learning_rate": 0.1}, "class_name.*serialize.*get_config"),
+        ({"name": "mine", "learning_rate": 0.1}, "name must be one of.*'mine'"),
+        ({"class_name": "Adam", "learning_rate": 0.05}, "'learning_rate' cannot stand beside"),
+        ({"class_name": "Adam", "params": {"lr": 0.05}}, "'params' cannot stand beside"),
+        (serialized("Lookahead", optimizer={"class_name": "SGD", "lr": 1}), "'lr' cannot stand"),
+        (serialized("SGD", lr=CYCLE | {"power": 2}), "'power' cannot stand beside"),
+        ({"optimizer": "adam", "learning_rate": 0.05}, "no setting 'learning_rate'"),
+        ({"inner_optimizer": "adam", "clipnorm": 1}, "no setting 'clipnorm'"),
+        (serialized("Addons>AdamW", weight_decay=0.1), "Addons' AdamW.*not supported"),
+        ({"name": "AdamW", "decay": 0.0, "weight_decay": 0.1}, "Addons' AdamW.*not supported"),
         (serialized("Lookahead"), "class_name.*serialize"),
         (serialized("Lookahead", optimizer=serialized("Lookahead")), "class_name must be"),
         (serialized("Lookahead", optimizer="sgd", sync_period=0), "sync_period"),
@@ -182,14 +219,15 @@ CYCLE = serialized("PolynomialDecay", initial_learning_rate=1, decay_steps=2, cy
         (serialized("Adam", beta_2=1), "beta_2"),
         (serialized("Adam", use_ema=True), "use_ema.*not supported"),
         (serialized("Adam", clipnorm=1, clipvalue=1), "only one of"),
-        (serialized("Adam", learning_rate=serialized("WarmUp")), "learning_rate.*'WarmUp'.*Optax"),
+        (serialized("Adam", learning_rate=serialized("Noam")), "learning_rate.*'Noam'.*Optax"),
         (serialized("Adam", learning_rate=CYCLE), "cycle.*not supported"),
         (serialized("SGD", momentum=0.9, weight_decay=0.1), "weight_decay.*not supported"),
         (serialized("Lamb", lambda_=0.01, amsgrad=True), "amsgrad.*not supported"),
         (serialized("Lamb", weight_decay=0.01), "weight_decay.*lambda_"),
         (serialized("LAMB", exclude_from_weight_decay=["("]), "exclude_from_weight_decay"),
         (serialized("RectifiedAdam", sma_threshold=3), "sma_threshold"),
-        ("{'class_name': 'Adam'}", "not valid JSON.*line 1"),
+        ("{'class_name': 'Adam'", "not valid JSON.*line 1"),
+        ("{'name': 'Adam', 'learning_rate': abs(-1)}", "not valid JSON"),
         ("[1]", "one JSON object"),
         pytest.param("[" * 900_000, "nests too deeply", id="deep"),
         pytest.param("{" + " " * 1_000_000 + "}", "over 1 MB", id="long"),

@@ -2,6 +2,8 @@
 
 import codecs
 import functools
+import re
+import textwrap
 
 import jax
 import numpy as np
@@ -77,6 +79,7 @@ FILES = {
     "plain": TEXT,
     "byte-order mark and CRLF": codecs.BOM_UTF8 + TEXT.replace("\n", "\r\n").encode(),
     "UTF-16": TEXT.encode("utf-16"),
+    "big-endian UTF-16": codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
     "a comment in Latin-1": ("# réglages\n" + TEXT).encode("latin-1"),
     "comments and blank lines": "---\n# base\n\n" + TEXT.replace("\n", "  # why\n\n") + "---\n",
     "tabs and no-break spaces": TEXT.replace(": ", ":\t").replace("- ", "-\u00a0"),
@@ -104,6 +107,16 @@ COMMANDS = {
     "short and quoted": FLAGS.replace("--learn-rate ", "-l").replace("1 1", '"1 1"'),
     "a later flag wins": "--clip-norm 3 --valid-metrics chrf " + FLAGS,
     "CRLF and continuations": "\ufeffmarian " + FLAGS.replace(" --", " \\ \r\n  --") + " \\\r\n",
+    "lost backslashes": "marian\n" + FLAGS.replace(" ", "\n"),
+    "continuation prompts": "$ marian " + FLAGS.replace(" --", " \\\n> --"),
+    "a code fence": f"```bash\nmarian {FLAGS}\n```",
+    "inline code": f"`marian {FLAGS}`",
+    "a Makefile": f"train:\n\tmarian {FLAGS}\n",
+    "other commands on other lines": (
+        f"gzip -c a\nmarian {FLAGS}\nmarian-decoder -c decoder.yml\npython score.py -l de\n"
+    ),
+    "another name for the program": f"mkdir -p model; ./train {FLAGS} | wc -l",
+    "variables as values": f"$MARIAN -t $SRC $TRG -m $DIR/m.npz --devices ${{GPUS}} {FLAGS}",
     "a script": (
         "#!/bin/bash\n# Don't use --lr-decay 0.9\nmkdir -p model; zcat -c corpus.gz | \\\n"
         "CUDA_VISIBLE_DEVICES=0 srun -c 8 $MARIAN/build/marian --model m#1/model.npz -w -2000 \\\n"
@@ -116,6 +129,86 @@ COMMANDS = {
 @pytest.mark.parametrize("form", COMMANDS)
 def test_a_command_line_gives_the_same_optimizer_however_it_was_pasted(form):
     assert program(COMMANDS[form]) == clean()
+
+
+def as_log(text, stamp="[2025-01-27 14:02:05]"):
+    entries = [
+        "[marian] Marian v1.12.0 65bf82f 2023-02-21 09:56:29 -0800",
+        "[marian] /build/marian -c config.yml --learn-rate 9",
+        *(f"[config] {line}" for line in text.splitlines()),
+        "[config] Model is being created with Marian v1.12.0 65bf82f 2023-02-21 09:56:29 -0800",
+        "Ep. 1 : Up. 1 : Sen. 4 : Cost 2.5 : Time 0.1s : L.r. 1.8750e-08",
+    ]
+    return "".join(f"{stamp} {entry}\n" for entry in entries)
+
+
+PASTED = {
+    "YAML": lambda text: text,
+    "indented": lambda text: textwrap.indent(f"\n---\n{text}", "    "),
+    "a code fence": lambda text: f"My config:\n```yaml\n{text}\n```\n",
+    "with flags in a value": lambda text: text + "\nsentencepiece-options: --byte_fallback\n",
+    "a log": as_log,
+    "a log in a code fence": lambda text: f"~~~\n{as_log(text)}~~~",
+    "a log without line breaks": lambda text: as_log(text).replace("\n", ""),
+    "a log with spaces collapsed": lambda text: " ".join(as_log(text).split()),
+    "a log without timestamps": lambda text: as_log(text, ""),
+    "a log from a cluster": lambda text: as_log(text, "0: [task 7] [2025-01-27 14:02:05 mpi:0]"),
+    "a log of two starts": lambda text: as_log("learn-rate: 1") + as_log(text),
+    "a log after plain lines": lambda text: text + "\n" + as_log("dim-emb: 8"),
+}
+
+
+@pytest.mark.parametrize("form", PASTED)
+def test_yaml_and_logs_are_read_as_text_and_as_files(saved, form):
+    assert program(PASTED[form](TEXT)) == clean()
+    assert program(saved(PASTED[form](TEXT))) == clean()
+    assert program(PASTED[form](REAL.read_text())) == program(REAL_SETTINGS)
+
+
+@pytest.mark.parametrize(
+    "text", ["lr-decay: 0.5", "{lr-decay: 0.5}", '{"lr-decay":0.5}', "[config] lr-decay: 0.5"]
+)
+def test_one_line_of_yaml_is_not_taken_for_a_path(text):
+    assert program(text) == program({"lr-decay": 0.5})
+
+
+@pytest.mark.parametrize(
+    "variable",
+    ["${TRAINING_FLAGS}", "$FLAGS", '"$@"', '"${A[@]}"', "$(cat a | b)", "`cat a`", "%X%", "{x.y}"],
+)
+@pytest.mark.parametrize(
+    "command",
+    ["marian {} --model m.npz", "marian -m m.npz {}", "marian --sync-sgd {}", "marian {}"],
+)
+def test_a_variable_that_may_hold_flags_is_named(command, variable):
+    with pytest.warns(UserWarning, match=re.escape(variable.strip('"'))) as caught:
+        compat.from_marian(command.format(variable))
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.parametrize(
+    ("config", "told"),
+    [
+        ("marian config.yml --model m.npz", "'config.yml' follows no flag"),
+        ("marian --model m.npz; --learn-rate 1", "--learn-rate 1' is taken as another command"),
+        ("clip-norm: 1\nstages:\n- learn-rate: 1\n", "inside 'stages' are ignored"),
+        ("--batch-flexible-lr", "batch-flexible-lr changes the update"),
+    ],
+)
+def test_what_is_left_out_gets_a_warning(config, told):
+    with pytest.warns(UserWarning, match=told):
+        compat.from_marian(config)
+
+
+def test_a_file_that_names_another_gets_a_warning(saved):
+    with pytest.warns(UserWarning, match="under 'config'.*not read"):
+        compat.from_marian(saved("config: [base.yml]"))
+
+
+@pytest.mark.parametrize(("word", "number"), [("True", 1), ("yes", 1), (True, 1), ("false", 0)])
+@pytest.mark.parametrize("name", ["exponential-smoothing", "clip-norm", "lr-decay-inv-sqrt"])
+def test_a_truth_value_is_cast_to_a_number(name, word, number):
+    assert program({name: word}) == program({name: number})
 
 
 def test_a_dict_may_hold_text_and_numpy_numbers():
@@ -178,6 +271,10 @@ def test_a_malformed_or_unbounded_file_is_refused_by_name(saved, form):
         ({"lr-decay-start": [[1], [1]]}, ValueError, "lr-decay-start must be a number"),
         ("--learn-rate '0.1", ValueError, "never closed"),
         ("marian -l 1; marian -l 2", ValueError, "one Marian command"),
+        ("marian -l 1\nmarian -l 2", ValueError, "one Marian command"),
+        ("marian \\\n -l 1\n\nsrun ./marian \\\n -l 2", ValueError, "one Marian command"),
+        ("./train --clip-norm 1\n./train --clip-norm 2", ValueError, "one Marian command"),
+        ("learn-rate: 1 lr-decay: 0.5", ValueError, "config is not valid YAML"),
         ("marian -c", ValueError, "needs the path"),
         pytest.param("-l 1 " + "x" * 1_000_000, ValueError, "over 1 MB", id="long"),
         ("missing.yml", FileNotFoundError, "missing.yml"),

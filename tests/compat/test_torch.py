@@ -70,3 +70,9 @@ def test_a_bad_or_unsupported_setting_is_named(name, config, message):
 def test_a_no_decay_that_names_nothing_is_refused():
     with pytest.raises(TypeError, match="no_decay"):
         compat.from_torch("RAdam", {}, no_decay=True)
+
+
+def test_a_parameter_group_that_a_scheduler_has_changed_gets_a_warning():
+    compat.from_torch("RAdam", "{'lr': 0.1, 'initial_lr': 0.1, 'betas': (0.9, 0.99)}")
+    with pytest.warns(UserWarning, match="initial_lr=0.1.*scheduler"):
+        compat.from_torch("RAdam", {"lr": 0.01, "initial_lr": 0.1})
