@@ -6,6 +6,7 @@ A node of any other class is the user's data.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple, TypeVar
 
@@ -24,6 +25,8 @@ class Context(NamedTuple):
     Attributes:
         field: Gives what the same state stores in another field: this parameter's leaf, or the
             field's one number. While encoding, that is the new state's value, already encoded.
+        plain: While encoding, gives this parameter's plain value in the field with that meaning,
+            or zeros if it starts fresh.
         param: The parameter as this stage sees it, so in float32 below master weights. It is
             None unless the codec `needs_param`.
         path: The parameter's path.
@@ -31,17 +34,23 @@ class Context(NamedTuple):
     """
 
     field: Callable[[str], jax.Array]
+    plain: Callable[[str], jax.Array]
     param: jax.Array | None
     path: tuple[str, ...]
     dtype: np.dtype[np.generic]
 
 
 class Codec(NamedTuple):
-    """How a compact field's leaf is converted to its plain value, and back."""
+    """How a compact field's leaf is converted to its plain value, and back.
+
+    In a copy of the parameters, the initial code must stand for the parameter itself. That is
+    zero where a difference is stored; with `stores_weights`, it is the parameter.
+    """
 
     decode: Callable[[jax.Array, Context], jax.Array]
     encode: Callable[[jax.Array, Context], jax.Array]
     needs_param: bool = False
+    stores_weights: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,16 +62,20 @@ class Field:
         per_parameter: Whether it is a tree with the parameters' paths.
         meaning: What it is called in the other classes of its role, if not by its own name.
         codec: How to read and write it, if it is not stored as its plain value.
+        starts_as_parameter: Whether a fresh leaf must equal its parameter before it is used.
         weights: Which copy of the parameters it is.
         valid_if: The field that is zero while the parameters stand in for this copy.
+        updates_at: Where a clock of several leaves keeps its count of updates.
     """
 
     holds: Holds
     per_parameter: bool = False
     meaning: str | None = None
     codec: Codec | None = None
+    starts_as_parameter: bool = False
     weights: Weights | None = None
     valid_if: str | None = None
+    updates_at: tuple[str, ...] = ()
 
     def named(self, meaning: str) -> "Field":
         """This field, with the name that says its meaning within the role."""
@@ -76,6 +89,7 @@ class Field:
 INNER = Field("inner")  # the state of a wrapped transformation
 MOMENT = Field("memory", per_parameter=True)  # a memory of gradients for each parameter
 STATISTIC = Field("memory")  # other memory of gradients, such as the count for bias correction
+ORIGIN = Field("memory", per_parameter=True, starts_as_parameter=True)  # where training began
 CLOCK = Field("clock")  # all updates done, which a schedule reads
 PROGRESS = Field("progress")  # anything else that a reset must leave alone
 BUFFER = Field("progress", per_parameter=True)  # the same for each parameter
@@ -86,7 +100,9 @@ SETTING = Field("setting")  # comes from the code, so `carry_over` keeps the new
 
 def weights(which: Weights, valid_if: str | None = None) -> Field:
     """A field that holds a copy of the parameters."""
-    return Field("weights", per_parameter=True, weights=which, valid_if=valid_if)
+    return Field(
+        "weights", per_parameter=True, starts_as_parameter=True, weights=which, valid_if=valid_if
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -96,6 +112,18 @@ class Schema:
     name: str
     role: str
     fields: Mapping[str, Field]
+
+    def meaning(self, name: str) -> str:
+        """What the field `name` is called within the role."""
+        return self.fields[name].meaning or name
+
+    def field_for(self, meaning: str) -> str | None:
+        """The name of the field with this meaning, if there is one."""
+        return next((name for name in self.fields if self.meaning(name) == meaning), None)
+
+    def keeps(self, which: Weights) -> str | None:
+        """The name of the field that holds this copy of the parameters, if there is one."""
+        return next((name for name, field in self.fields.items() if field.weights == which), None)
 
 
 REGISTRY: dict[str, Schema] = {}
@@ -124,11 +152,15 @@ def state(role: str, /, **fields: Field) -> Callable[[_Class], _Class]:
     return declare
 
 
+@functools.lru_cache(maxsize=1024)
+def _of_class(kind: type) -> Schema | None:
+    return next(filter(None, (REGISTRY.get(name_of(base)) for base in kind.__mro__)), None)
+
+
 def of(node: object) -> Schema | None:
     """The schema of a node's class or of a base class, if there is one."""
-    if not isinstance(node, tuple) and not dataclasses.is_dataclass(node):
-        return None
-    return next(filter(None, (REGISTRY.get(name_of(kind)) for kind in type(node).__mro__)), None)
+    kind: type = type(node)
+    return _of_class(kind)
 
 
 def has_role(node: object, role: str) -> bool:

@@ -2,11 +2,13 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 
 Path = tuple[str, ...]
+PyTree: TypeAlias = Any  # any nesting of registered containers, which has no static type
+Leaf: TypeAlias = Any  # an array, a number, a string or a function
 
 
 def nnx() -> Any:
@@ -14,29 +16,36 @@ def nnx() -> Any:
     return sys.modules.get("flax.nnx")
 
 
-def is_variable(node: Any) -> bool:
+def is_variable(node: object) -> bool:
     """Whether `node` is an `nnx.Variable`."""
     module = nnx()
     return module is not None and isinstance(node, module.Variable)
 
 
-def is_nnx_object(node: Any) -> bool:
+def is_nnx_object(node: object) -> bool:
     """Whether `node` is an NNX module, optimizer or set of RNG streams."""
     module = nnx()
     return module is not None and isinstance(node, module.Pytree)
 
 
-def unwrap(node: Any) -> Any:
+def unwrap(node: PyTree) -> PyTree:
     """The value in an `nnx.Variable`; anything else as it is."""
     return node.get_raw_value() if is_variable(node) else node
 
 
-def key_name(key: Any) -> str:
+def as_pytree(state: PyTree) -> PyTree:
+    """`state`, with NNX objects that are not pytrees replaced by their variables."""
+    if nnx() is None or not any(map(is_nnx_object, jax.tree.leaves(state))):
+        return state
+    return jax.tree.map(lambda x: nnx().state(x) if is_nnx_object(x) else x, state)
+
+
+def key_name(key: object) -> str:
     """One entry of a JAX key path as plain text."""
     return jax.tree_util.keystr((key,), simple=True)
 
 
-def children(node: Any) -> list[tuple[str, Any]] | None:
+def children(node: PyTree) -> list[tuple[str, PyTree]] | None:
     """The named children of a pytree node, or None for a leaf."""
     pairs, _ = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda x: x is not node)
     if pairs and not pairs[0][0]:
@@ -45,19 +54,27 @@ def children(node: Any) -> list[tuple[str, Any]] | None:
 
 
 def walk(
-    node: Any, stop: Callable[[Any], bool] = lambda _: False, path: Path = ()
-) -> Iterator[tuple[Path, Any]]:
+    node: PyTree, stop: Callable[[object], bool] = lambda _: False, path: Path = ()
+) -> Iterator[tuple[Path, PyTree]]:
     """Every node and leaf with its path, parents first, in JAX's order. `stop` ends a descent."""
     node = unwrap(node)
     yield path, node
-    if not stop(node):
+    if not isinstance(node, jax.Array) and not stop(node):
         for name, child in children(node) or ():
             yield from walk(child, stop, (*path, name))
 
 
+def node_at(tree: PyTree, path: Path) -> PyTree:
+    """The node of `tree` at `path`."""
+    for name in path:
+        named = children(unwrap(tree))
+        tree = dict(children(as_pytree(tree)) or () if named is None else named)[name]
+    return tree
+
+
 def leaves_with_paths(
-    tree: Any, is_leaf: Callable[[Any], bool] = lambda _: False
-) -> list[tuple[Path, Any]]:
+    tree: PyTree, is_leaf: Callable[[object], bool] = lambda _: False
+) -> list[tuple[Path, Leaf]]:
     """The leaves in JAX's order. Paths are the same with and without NNX's wrappers."""
     found = []
     for keys, leaf in jax.tree.leaves_with_path(tree, lambda x: is_variable(x) or is_leaf(x)):
@@ -68,6 +85,18 @@ def leaves_with_paths(
         else:
             found.append((path, leaf))
     return found
+
+
+def is_within(path: Path, node: Path) -> bool:
+    """Whether `path` is `node` or lies below it."""
+    return path[: len(node)] == node
+
+
+def shared_prefix(*paths: Path) -> Path:
+    """The deepest node that holds all of `paths`."""
+    columns = zip(*paths, strict=False)
+    depth = next((i for i, names in enumerate(columns) if len(set(names)) > 1), None)
+    return min(paths, key=len)[:depth]
 
 
 def show(path: Path) -> str:

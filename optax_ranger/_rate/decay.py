@@ -1,6 +1,7 @@
 """The settings of a learning-rate decay."""
 
 import dataclasses
+import warnings
 from collections.abc import Iterable
 
 from optax_ranger._core import checks
@@ -60,6 +61,15 @@ class LRDecay:
         check_monitor(monitor)
         if monitor is None and any(map(triggers.needs_monitor, listed)):
             monitor = StallMonitor()
+        stop_after = monitor.stop_after if monitor else None
+        for trigger in listed:
+            if stop_after is not None and triggers.stalls_needed(trigger) > stop_after:
+                warnings.warn(
+                    f"{trigger} can never decay the learning rate, because the monitor asks to "
+                    f"stop first, at stop_after={stop_after}. Raise stop_after above "
+                    f"{triggers.stalls_needed(trigger)}, or decay after fewer stalls.",
+                    stacklevel=2,
+                )
         vars(self).update(
             factor=float(factor),
             when=listed,

@@ -2,17 +2,20 @@
 
 Each event takes any pytree that holds an optimizer's state, reaches every rate state in it, and
 returns the same structure. It works inside and outside `jit`. An `nnx.Optimizer` is changed in
-place and returned.
+place and returned. A state with a leading axis, from `vmap` or `pmap`, takes one value for all
+its members or one for each.
 """
 
+import warnings
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from optax_ranger._core import checks
+from optax_ranger._core.trees import Leaf
 from optax_ranger._rate import locate, monitor
 from optax_ranger._rate import state as rate
 from optax_ranger._rate.state import RateState
@@ -20,13 +23,14 @@ from optax_ranger._rate.state import RateState
 State = TypeVar("State")
 
 
-def report_validation(state: State, metrics: Mapping[str, Any] | jax.typing.ArrayLike) -> State:
+def report_validation(state: State, metrics: monitor.Metrics) -> State:
     """Tells the monitor a validation's result, and decays at once if `OnStall` says so.
 
     Args:
         state: An optimizer's state, or anything that holds one.
         metrics: A mapping, in which extra names are ignored and missing ones raise; or one
-            number, if one metric is watched.
+            number, if one metric is watched. For a state with a leading axis, each value may be
+            an array with one entry for each member.
 
     Examples:
         >>> state = orx.radam(1e-3, lr_decay=orx.LRDecay(0.5)).init(jnp.zeros(3))
@@ -35,12 +39,22 @@ def report_validation(state: State, metrics: Mapping[str, Any] | jax.typing.Arra
         >>> orx.status(state).stalled, orx.status(state).scale
         ({'loss': 1}, 0.5)
     """
+    names: set[str] = set()
 
-    def watched(found: RateState) -> tuple[dict[str, Any]]:
+    def watched(found: RateState) -> tuple[dict[str, Leaf]]:
         watcher = found.rate_settings.monitor
-        return (monitor.select(watcher, metrics) if watcher else {},)
+        values = monitor.select(watcher, metrics, found.decay_scale.shape) if watcher else {}
+        names.update(values)
+        return (values,)
 
-    return locate.apply("report_validation", state, rate.after_validation, watched)
+    state = locate.apply("report_validation", state, rate.after_validation, watched)
+    if len(names) > 1 and not isinstance(metrics, Mapping):
+        warnings.warn(
+            f"One number was reported for all of {sorted(names)}, which the optimizers watch. "
+            "Pass a mapping with a value for each.",
+            stacklevel=2,
+        )
+    return state
 
 
 def end_epoch(state: State) -> State:
@@ -62,21 +76,29 @@ def count_tokens(state: State, n: jax.typing.ArrayLike) -> State:
     Args:
         state: An optimizer's state, or anything that holds one.
         n: The whole number of tokens in the batch. It may be traced, and may be a float, as the
-            sum of a mask often is.
+            sum of a mask often is. For a state with a leading axis, it may be an array with one
+            entry for each member.
 
     Examples:
         >>> state = orx.radam(1e-3, warmup=orx.Warmup(10**6, unit="tokens")).init(jnp.zeros(3))
         >>> orx.status(orx.count_tokens(orx.count_tokens(state, 2**32), 1)).tokens
         4294967297
     """
-    words = _words(n)
-    return locate.apply("count_tokens", state, rate.after_tokens, lambda _: words)
+
+    def words(found: RateState) -> tuple[Leaf, Leaf]:
+        monitor.check_shape("n", np.shape(n), found.decay_scale.shape, "take its sum")
+        return _words(n)
+
+    return locate.apply("count_tokens", state, rate.after_tokens, words)
 
 
-def _words(n: Any) -> tuple[Any, Any]:
+def _words(n: Leaf) -> tuple[Leaf, Leaf]:
     """`n` as its high and low uint32 words."""
-    checks.number("n", n, least=0, below=2**64)
     if not isinstance(n, jax.core.Tracer):
+        if shape := np.shape(n):
+            highs, lows = zip(*map(_words, np.asarray(n, object).flat), strict=True)
+            return np.reshape(highs, shape), np.reshape(lows, shape)
+        checks.number("n", n, least=0, below=2**64)
         if float(n) % 1:
             raise ValueError(f"n must be a whole number of tokens, got {n}.")
         high, low = divmod(int(n), 2**32)
@@ -106,6 +128,13 @@ def reset_stalls(state: State, best: bool = False) -> State:
     """
     transition = rate.without_stalls_or_best if best else rate.without_stalls
     return locate.apply("reset_stalls", state, transition)
+
+
+def scale_decay(state: State, factor: float) -> State:
+    """Multiplies the decay scale, as a rollback does. It is no decay, and `min_scale` no limit."""
+    return locate.apply(
+        "A factor on the learning rate", state, rate.with_scale_times, lambda _: (factor,)
+    )
 
 
 def restart_warmup(state: State) -> State:

@@ -1,21 +1,25 @@
 """Reaching the rate states inside whatever holds them."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence, Sized
+from typing import TypeVar
 
 import jax
 
 from optax_ranger._core import trees
+from optax_ranger._core.trees import Leaf, Path, PyTree
 from optax_ranger._rate.state import RateState
-from optax_ranger._state import find
+from optax_ranger._state import outline
+from optax_ranger._state.order import check_order
+
+State = TypeVar("State")
 
 
-def _is_rate_state(node: Any) -> bool:
+def _is_rate_state(node: object) -> bool:
     return isinstance(node, RateState)
 
 
-def _is_boundary(node: Any) -> bool:
+def _is_boundary(node: object) -> bool:
     return isinstance(node, RateState) or trees.is_variable(node)
 
 
@@ -23,21 +27,56 @@ def plain(state: RateState) -> RateState:
     """`state` without NNX's wrappers."""
     if not trees.is_variable(state.decay_scale):
         return state
-    return jax.tree.map(trees.unwrap, state, is_leaf=trees.is_variable)
+    unwrapped: RateState = jax.tree.map(trees.unwrap, state, is_leaf=trees.is_variable)
+    return unwrapped
 
 
-def rate_states(state: Any) -> list[RateState]:
+def rate_states(state: PyTree) -> list[RateState]:
     """Every rate state in `state`, wrappers and all."""
-    find.check_order(state)
+    check_order(state)
     return list(filter(_is_rate_state, jax.tree.leaves(state, is_leaf=_is_boundary)))
 
 
-def principal(states: list[RateState]) -> RateState:
+def _short_owners(owners: set[Path]) -> dict[Path, Path]:
+    """Each optimizer's place without the names that all begin or end with, such as "opt_state"."""
+    start = len(trees.shared_prefix(*owners))
+    end = len(trees.shared_prefix(*(owner[start:][::-1] for owner in owners)))
+    return {owner: owner[start : len(owner) - end] for owner in owners}
+
+
+def names(stages: Sequence[outline.Stage]) -> list[str]:
+    """A short name for each stage's group. The name is "" if there is only one stage.
+
+    It is made of the user's keys and the partition's labels, so no wrapper changes it. Stages that
+    would share a name, in one chain or tuple, are numbered.
+    """
+    if len(stages) < 2:
+        return [""] * len(stages)
+    owners = _short_owners({stage.owner for stage in stages})
+    found = ["/".join(owners[stage.owner] + stage.labels) for stage in stages]
+    return [
+        name if name and found.count(name) == 1 else f"{name}/{found[:i].count(name)}".lstrip("/")
+        for i, name in enumerate(found)
+    ]
+
+
+def groups(state: PyTree) -> dict[str, RateState]:
+    """Every rate state by its group's name, wrappers and all."""
+    found = rate_states(state)
+    if len(found) < 2:
+        return {"": found[0]} if found else {}
+    stages = outline.of_stages(state).stages
+    rates = {p: x for p, x in trees.leaves_with_paths(state, _is_rate_state) if _is_rate_state(x)}
+    return dict(zip(names([stages[path] for path in rates]), rates.values(), strict=True))
+
+
+def principal(rates: Iterable[RateState]) -> RateState:
     """The one that `status` reads: the first with a monitor, else the first."""
+    states = list(rates)
     return next((state for state in states if state.rate_settings.monitor), states[0])
 
 
-def require(who: str, found: list[Any]) -> None:
+def require(who: str, found: Sized) -> None:
     """Raises if no rate state was found."""
     if not found:
         raise ValueError(
@@ -52,7 +91,7 @@ def _jitted(transition: Callable[..., RateState]) -> Callable[..., RateState]:
     return jax.jit(transition, keep_unused=True)
 
 
-def _restore_type(old: Any, new: Any) -> Any:
+def _restore_type(old: Leaf, new: jax.Array) -> jax.Array:
     """Places `new` as `old` was placed, so that the training step is not compiled again."""
     if isinstance(new, jax.core.Tracer) or not isinstance(old, jax.Array):
         return new
@@ -63,16 +102,16 @@ def _restore_type(old: Any, new: Any) -> Any:
 
 def apply(
     who: str,
-    state: Any,
+    state: State,
     transition: Callable[..., RateState],
-    arguments: Callable[[RateState], tuple[Any, ...]] = lambda _: (),
-) -> Any:
+    arguments: Callable[[RateState], tuple[object, ...]] = lambda _: (),
+) -> State:
     """`state` with `transition` applied to each rate state; NNX's variables are set in place."""
-    find.check_order(state)
+    check_order(state)
     nodes, treedef = jax.tree.flatten(state, is_leaf=_is_boundary)
     # All arguments are checked before anything is set in place.
-    found = {i: arguments(node) for i, node in enumerate(nodes) if _is_rate_state(node)}
-    require(who, list(found))
+    found = {i: arguments(plain(node)) for i, node in enumerate(nodes) if _is_rate_state(node)}
+    require(who, found)
     rebuild = False
     for i, args in found.items():
         old = plain(nodes[i])

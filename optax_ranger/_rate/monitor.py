@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +12,20 @@ import optax
 
 from optax_ranger._core import checks
 from optax_ranger._core.leaves import cast, widest_float
+from optax_ranger._core.trees import Leaf
 from optax_ranger._rate.progress import INT32_MAX
+
+Members = tuple[int, ...]  # the leading axes that `vmap` or `pmap` gives a state
+Metrics = Mapping[str, object] | jax.typing.ArrayLike | Sequence[float]
+Count = TypeVar("Count")
 
 
 @dataclasses.dataclass(frozen=True, init=False)
 class StallMonitor:
-    """Which metrics to watch, and what counts as a stall.
+    """Which metrics to watch, and what counts as a stall (a plateau).
 
     Each metric has a best value and a count of the validations since it improved. Ties, NaN and
-    infinities stall and never become the best.
+    infinities count as stalls, and never become the best value.
 
     Args:
         metrics: Names mapped to "min" or "max". The first also ranks checkpoints. The default
@@ -32,6 +37,8 @@ class StallMonitor:
         creep: Marian's rule: a gain under `min_delta` stalls yet moves the best value, and a
             positive gain equal to it improves.
         stop_after: Ask to stop while the combined count is at least this.
+        start_after: Until this many updates are done, a validation can set the best value but
+            never counts as a stall.
 
     Examples:
         >>> orx.StallMonitor({"loss": "min", "bleu": "max"}, combine="all").metrics
@@ -44,21 +51,24 @@ class StallMonitor:
     relative: bool
     creep: bool
     stop_after: int | None
+    start_after: int = 0  # also the value of a monitor that was pickled without it
 
     def __init__(
         self,
         metrics: Mapping[str, str] | Iterable[tuple[str, str]] | None = None,
         *,
-        combine: str = "first",
+        combine: Literal["first", "any", "all"] = "first",
         min_delta: float | Mapping[str, float] | Iterable[float] = 0.0,
         relative: bool = False,
         creep: bool = False,
         stop_after: int | None = None,
+        start_after: int = 0,
     ) -> None:
         pairs = _metric_pairs({"loss": "min"} if metrics is None else metrics)
         checks.choice("combine", combine, ("first", "any", "all"))
         if stop_after is not None:
             checks.integer("stop_after", stop_after, most=INT32_MAX)
+        checks.integer("start_after", start_after, least=0, most=INT32_MAX)
         vars(self).update(
             metrics=pairs,
             combine=combine,
@@ -66,10 +76,13 @@ class StallMonitor:
             relative=bool(relative),
             creep=bool(creep),
             stop_after=None if stop_after is None else int(stop_after),
+            start_after=int(start_after),
         )
 
 
-def _metric_pairs(metrics: Any) -> tuple[tuple[str, str], ...]:
+def _metric_pairs(
+    metrics: Mapping[str, str] | Iterable[tuple[str, str]],
+) -> tuple[tuple[str, str], ...]:
     try:
         modes = dict(metrics)
     except (TypeError, ValueError):
@@ -83,7 +96,7 @@ def _metric_pairs(metrics: Any) -> tuple[tuple[str, str], ...]:
     return tuple(modes.items())
 
 
-def _deltas(min_delta: Any, names: list[str]) -> tuple[float, ...]:
+def _deltas(min_delta: object, names: list[str]) -> tuple[float, ...]:
     if isinstance(min_delta, Mapping):
         if unknown := set(min_delta) - set(names):
             raise ValueError(f"min_delta names {sorted(unknown)}; the metrics are {names}.")
@@ -107,17 +120,17 @@ class MonitorState(NamedTuple):
     most_stalls: jax.Array
 
 
-def init(monitor: StallMonitor) -> MonitorState:
+def init(monitor: StallMonitor, members: Members = ()) -> MonitorState:
     """The state before any validation."""
     worst = {"min": np.inf, "max": -np.inf}
     return MonitorState(
-        {name: jnp.full((), worst[mode], widest_float()) for name, mode in monitor.metrics},
-        {name: jnp.zeros((), jnp.int32) for name, _ in monitor.metrics},
-        jnp.zeros((), jnp.int32),
+        {name: jnp.full(members, worst[mode], widest_float()) for name, mode in monitor.metrics},
+        {name: jnp.zeros(members, jnp.int32) for name, _ in monitor.metrics},
+        jnp.zeros(members, jnp.int32),
     )
 
 
-def select(monitor: StallMonitor, metrics: Any) -> dict[str, Any]:
+def select(monitor: StallMonitor, metrics: Metrics, members: Members = ()) -> dict[str, Leaf]:
     """The watched values out of a mapping of metrics, or out of one number."""
     names = [name for name, _ in monitor.metrics]
     if not isinstance(metrics, Mapping):
@@ -128,32 +141,54 @@ def select(monitor: StallMonitor, metrics: Any) -> dict[str, Any]:
         raise ValueError(
             f"metrics lacks {missing}, which the monitor watches; got {list(metrics)}."
         )
-    return {name: scalar(f"metrics[{name!r}]", metrics[name]) for name in names}
+    return {name: scalar(f"metrics[{name!r}]", metrics[name], members) for name in names}
 
 
-def scalar(name: str, value: Any) -> Any:
-    """`value` as a traced scalar or a Python float."""
-    if np.shape(value) != ():
-        raise ValueError(f"{name} must be one number, got shape {np.shape(value)}: take its mean.")
+def check_shape(name: str, shape: tuple[int, ...], members: Members, remedy: str) -> None:
+    """Requires one value for all members, or one for each."""
+    if shape not in ((), members):
+        each = f", or one for each member (shape {members})" if members else ""
+        raise ValueError(f"{name} must be one number{each}, got shape {shape}: {remedy}.")
+
+
+def scalar(name: str, value: Leaf, members: Members = ()) -> Leaf:
+    """`value` as a Python float, or as a NumPy array with one for each member, unless traced."""
+    check_shape(name, np.shape(value), members, "take its mean")
     if isinstance(value, jax.core.Tracer):
         return value
+    if np.shape(value):
+        return np.reshape([scalar(name, item) for item in np.asarray(value).flat], members)
     if isinstance(value, str | bytes) or not hasattr(value, "__float__"):
         raise TypeError(f"{name} must be a number, got {value!r}.")
     return float(value)
 
 
+def combined(monitor: StallMonitor, counts: Sequence[Count]) -> Count:
+    """The count that triggers and `stop_after` see, from each metric's, in the monitor's order."""
+
+    def choose(a: Leaf, b: Leaf) -> Leaf:
+        if isinstance(a, int | float):
+            return max(a, b) if monitor.combine == "any" else min(a, b)
+        # Counts on the host stay there, also while a function that closes over them is traced.
+        arrays = jnp if isinstance(a, jax.Array) else np
+        return arrays.maximum(a, b) if monitor.combine == "any" else arrays.minimum(a, b)
+
+    return counts[0] if monitor.combine == "first" else functools.reduce(choose, counts)
+
+
 def stalls(monitor: StallMonitor, state: MonitorState) -> jax.Array:
-    """The combined count."""
-    counts = [state.stall_counts[name] for name, _ in monitor.metrics]
-    if monitor.combine == "first":
-        return counts[0]
-    # Counts on the host stay there, also while a function that closes over them is traced.
-    xp: Any = jnp if any(isinstance(count, jax.Array) for count in counts) else np
-    return functools.reduce(xp.maximum if monitor.combine == "any" else xp.minimum, counts)
+    """The combined count of a monitor's state."""
+    return combined(monitor, [state.stall_counts[name] for name, _ in monitor.metrics])
 
 
-def observe(monitor: StallMonitor, state: MonitorState, values: dict[str, Any]) -> MonitorState:
+def observe(
+    monitor: StallMonitor,
+    state: MonitorState,
+    values: Mapping[str, jax.typing.ArrayLike],
+    updates_done: jax.typing.ArrayLike = INT32_MAX,
+) -> MonitorState:
     """The state after a validation."""
+    is_early = jnp.asarray(updates_done) < monitor.start_after
     bests, counts = {}, {}
     for (name, mode), delta in zip(monitor.metrics, monitor.min_delta, strict=True):
         best = state.best_metrics[name]
@@ -166,6 +201,8 @@ def observe(monitor: StallMonitor, state: MonitorState, values: dict[str, Any]) 
         better = valid & (first | (gain > 0))
         improved = better & (first | (gain >= needed if monitor.creep else gain > needed))
         bests[name] = jnp.where(better if monitor.creep else improved, new, best)
-        counts[name] = jnp.where(improved, 0, optax.safe_increment(state.stall_counts[name]))
+        counts[name] = jnp.where(
+            improved | is_early, 0, optax.safe_increment(state.stall_counts[name])
+        )
     state = MonitorState(bests, counts, state.most_stalls)
     return state._replace(most_stalls=jnp.maximum(state.most_stalls, stalls(monitor, state)))

@@ -1,7 +1,7 @@
 """How far training has come, in updates, epochs and tokens."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,9 @@ import numpy as np
 
 from optax_ranger._core.leaves import cast, widest_float
 
-UNITS = ("updates", "tokens", "epochs")
+Unit = Literal["updates", "tokens", "epochs"]
+UNITS = get_args(Unit)
+_Words = tuple[jax.Array, jax.Array]
 INT32_MAX = 2**31 - 1
 
 
@@ -26,7 +28,7 @@ class Progress(NamedTuple):
         """The start of training."""
         return cls(*(jnp.zeros((), t) for t in (jnp.int32, jnp.int32, jnp.uint32, jnp.uint32)))
 
-    def plus_tokens(self, high: Any, low: Any) -> "Progress":
+    def plus_tokens(self, high: jax.Array, low: jax.Array) -> "Progress":
         """With `high·2³² + low` more tokens."""
         total = self.tokens_low + low
         carry = cast(total < low, jnp.uint32)
@@ -51,7 +53,7 @@ class Progress(NamedTuple):
         multiples = [length << shift for shift in range(64 - length.bit_length(), -1, -1)]
         words = np.array([divmod(multiple, 2**32) for multiple in multiples], np.uint32)
 
-        def take_away(rest: Any, multiple: Any) -> tuple[Any, None]:
+        def take_away(rest: _Words, multiple: _Words) -> tuple[_Words, None]:
             (high, low), (step_high, step_low) = rest, multiple
             borrow = low < step_low
             fits = (high > step_high) | ((high == step_high) & ~borrow)

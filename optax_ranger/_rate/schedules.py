@@ -1,7 +1,5 @@
 """Schedules of other tools that Optax does not have."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -36,7 +34,7 @@ def warmup_linear_decay_schedule(
     checks.number("warmup_proportion", warmup_proportion, least=0, most=1)
     checks.number("end_value", end_value, least=0)
 
-    def schedule(count: Any) -> jax.Array:
+    def schedule(count: jax.typing.ArrayLike) -> jax.Array:
         t, peak, total, proportion, end = _floats(
             count, peak_value, total_steps, warmup_proportion, end_value
         )
@@ -72,13 +70,13 @@ def inverse_sqrt_schedule(
     begin = timescale if start is None else start
     checks.number("start", begin)
 
-    def schedule(count: Any) -> jax.Array:
+    def schedule(count: jax.typing.ArrayLike) -> jax.Array:
         p, peak, scale, since = _floats(count, peak_value, timescale, begin)
         return peak * jnp.sqrt(scale / (scale + jnp.maximum(p - since, 0)))
 
     return schedule
 
 
-def _floats(*values: Any) -> list[jax.Array]:
+def _floats(*values: jax.typing.ArrayLike) -> list[jax.Array]:
     # Python's integers go through float, since counts of tokens overflow int32.
     return [cast(float(x) if isinstance(x, int) else x, widest_float()) for x in values]

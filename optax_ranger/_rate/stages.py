@@ -1,6 +1,6 @@
 """The transformations that apply the learning rate."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import optax
@@ -16,25 +16,25 @@ from optax_ranger._state.reset import reset_if
 from optax_ranger._transforms.master import check_outermost
 
 
-@schema.state("learning rate", direction_state=schema.INNER, rate_state=schema.INNER)
+@schema.state("learning rate", direction_state=schema.INNER, rate_state=schema.PROGRESS)
 class WithLearningRateState(NamedTuple):
     """The state of `with_learning_rate`."""
 
-    direction_state: Any
+    direction_state: optax.OptState
     rate_state: RateState
 
 
 @per_leaf()
-def _scaled(u: Any, factor: Any) -> jax.Array:
+def _scaled(u: jax.Array, factor: jax.Array) -> jax.Array:
     return cast(factor, working_dtype(u)) * cast(u, working_dtype(u))
 
 
-def _stand_in(updates: Any) -> Any:
+def _stand_in(updates: optax.Updates) -> optax.Params:
     """What `init` is given in place of parameters that `update` was not."""
     return jax.tree.map(lambda g: g if is_trained(g) else None, updates)
 
 
-def _check_decay(lr_decay: Any) -> None:
+def _check_decay(lr_decay: object) -> None:
     if not isinstance(lr_decay, LRDecay):
         raise TypeError(f"lr_decay must be an LRDecay, such as LRDecay(0.5), got {lr_decay!r}.")
 
@@ -67,8 +67,11 @@ def scale_by_lr_decay(lr_decay: LRDecay) -> optax.GradientTransformationExtraArg
     settings = RateSettings(lr_decay, counts_tokens=False)
 
     def update(
-        updates: Any, state: Any, params: Any = None, **extra_args: Any
-    ) -> tuple[Any, RateState]:
+        updates: optax.Updates,
+        state: RateState,
+        params: optax.Params | None = None,
+        **extra_args: object,
+    ) -> tuple[optax.Updates, RateState]:
         leaves = Leaves(updates, params)
         new = {i: _scaled(leaves.gradients[i], state.decay_scale) for i in leaves.trained}
         return leaves.updates(new), rate.after_update(state, state.decay_scale)
@@ -126,7 +129,7 @@ def with_learning_rate(
             value *= cast(share(warmup, state.progress.since(state.warmup_start)), dtype)
         return value * state.decay_scale
 
-    def init(params: Any) -> WithLearningRateState:
+    def init(params: optax.Params) -> WithLearningRateState:
         direction_state = inner.init(widen(params))
         if any(schema.has_role(node, "lookahead") for _, node in trees.walk(direction_state)):
             raise ValueError(
@@ -137,8 +140,11 @@ def with_learning_rate(
         return WithLearningRateState(direction_state, rate.init(settings, knows_rate=True))
 
     def update(
-        updates: Any, state: Any, params: Any = None, **extra_args: Any
-    ) -> tuple[Any, WithLearningRateState]:
+        updates: optax.Updates,
+        state: WithLearningRateState,
+        params: optax.Params | None = None,
+        **extra_args: object,
+    ) -> tuple[optax.Updates, WithLearningRateState]:
         direction_state, rate_state = state
         leaves = Leaves(updates, params, rows=True)
         if lr_decay is not None and lr_decay.reset_optimizer:

@@ -1,7 +1,8 @@
 """The state of the learning rate, and what each event does to it."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,8 +30,6 @@ class RateSettings:
     # What a resume compares. It is left out of equality, so a new value compiles nothing again.
     arguments: Arguments = dataclasses.field(default=(), compare=False, repr=False)
 
-    holds_rate_settings = True
-
     @property
     def monitor(self) -> StallMonitor | None:
         """The decay's monitor, if any."""
@@ -48,7 +47,7 @@ serialization.register_serialization_state(RateSettings, lambda _: {}, lambda ke
 @schema.state(
     "rate",
     rate_settings=schema.SETTING,
-    progress=schema.PROGRESS,
+    progress=schema.Field("clock", updates_at=("updates_done",)),
     warmup_start=schema.PROGRESS,
     last_rate=schema.DIAGNOSTIC,
     decay_scale=schema.PROGRESS,
@@ -59,7 +58,7 @@ serialization.register_serialization_state(RateSettings, lambda _: {}, lambda ke
     reset_pending=schema.PROGRESS,
 )
 class RateState(NamedTuple):
-    """All that moves the learning rate. Every leaf is a scalar."""
+    """All that moves the learning rate. Every leaf is a scalar, or has the members' axes."""
 
     rate_settings: RateSettings
     progress: Progress
@@ -89,7 +88,7 @@ def init(settings: RateSettings, knows_rate: bool) -> RateState:
     )
 
 
-def _decay_if(fired: list[jax.Array], state: RateState) -> tuple[RateState, Any]:
+def _decay_if(fired: list[jax.Array], state: RateState) -> tuple[RateState, jax.Array | bool]:
     """Decays once if any trigger fired, and says whether it did."""
     decay = state.rate_settings.decay
     if decay is None or not fired:
@@ -111,7 +110,12 @@ def _decay_if(fired: list[jax.Array], state: RateState) -> tuple[RateState, Any]
     return state, decays
 
 
-def _ask(state: RateState, kind: type, ask: Any, *facts: Any) -> tuple[RateState, list[jax.Array]]:
+def _ask(
+    state: RateState,
+    kind: type,
+    ask: Callable[..., tuple[jax.Array, triggers.Counters]],
+    *facts: jax.Array,
+) -> tuple[RateState, list[jax.Array]]:
     """Asks each trigger of one kind whether it fires, and keeps its new counters."""
     fired, counters = [], list(state.trigger_counters)
     for i, trigger in enumerate(state.rate_settings.when):
@@ -140,12 +144,12 @@ def after_update(state: RateState, rate: jax.Array) -> RateState:
     return _decay_if(fired, state)[0]
 
 
-def after_validation(state: RateState, values: dict[str, Any]) -> RateState:
+def after_validation(state: RateState, values: Mapping[str, jax.typing.ArrayLike]) -> RateState:
     """Counts a validation."""
     monitor, old = state.rate_settings.monitor, state.monitor_state
     if monitor is None or old is None:
         return state
-    new = monitoring.observe(monitor, old, values)
+    new = monitoring.observe(monitor, old, values, state.progress.updates_done)
     counts = monitoring.stalls(monitor, old), monitoring.stalls(monitor, new)
     state, fired = _ask(state, triggers.OnStall, triggers.after_validation, *counts)
     state, decayed = _decay_if(fired, state._replace(monitor_state=new))
@@ -166,7 +170,7 @@ def after_epoch(state: RateState) -> RateState:
     return _decay_if(fired, state._replace(progress=progress, stall_just_decayed=spent))[0]
 
 
-def after_tokens(state: RateState, high: Any, low: Any) -> RateState:
+def after_tokens(state: RateState, high: jax.Array, low: jax.Array) -> RateState:
     """Counts `high·2³² + low` tokens."""
     return state._replace(progress=state.progress.plus_tokens(high, low))
 
@@ -189,9 +193,12 @@ def without_stalls_or_best(state: RateState) -> RateState:
     monitor, state = state.rate_settings.monitor, without_stalls(state)
     if monitor is None:
         return state
-    # Shaped like the old leaves, which have a leading axis under pmap or vmap.
-    fresh = jax.tree.map(jnp.full_like, state.monitor_state, monitoring.init(monitor))
-    return state._replace(monitor_state=fresh)
+    return state._replace(monitor_state=monitoring.init(monitor, state.decay_scale.shape))
+
+
+def with_scale_times(state: RateState, factor: jax.Array) -> RateState:
+    """Multiplies the decay scale, without counting a decay."""
+    return state._replace(decay_scale=state.decay_scale * cast(factor, state.decay_scale.dtype))
 
 
 def with_warmup_restarted(state: RateState) -> RateState:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from optax_ranger._core.trees import Leaf, PyTree
 from optax_ranger._rate import locate
 from optax_ranger._rate.monitor import stalls
 from optax_ranger._rate.state import RateState
@@ -12,6 +13,8 @@ from optax_ranger._rate.state import RateState
 
 class Status(NamedTuple):
     """Where training stands: Python numbers outside `jit`, and arrays inside it.
+
+    A state with a leading axis gives arrays with one entry for each member.
 
     Attributes:
         updates: Updates done.
@@ -21,7 +24,8 @@ class Status(NamedTuple):
         decays: How many there were.
         best: The best value by metric; infinite before the first validation.
         stalled: Validations in a row without improvement, by metric.
-        should_stop: Whether the combined count has reached the monitor's `stop_after`.
+        should_stop: Whether the combined count has reached the monitor's `stop_after`. With
+            several optimizers, whether that of any monitor has.
         improved: Whether the combined count is 0.
         learning_rate: The rate of the last update. None under `scale_by_lr_decay`, which does
             not know it, and before the first update (0 inside `jit`).
@@ -39,10 +43,10 @@ class Status(NamedTuple):
     learning_rate: Any
 
 
-def status(state: Any) -> Status:
+def status(state: PyTree) -> Status:
     """Reads the first rate state in `state` that has a monitor, else the first.
 
-    Outside `jit` this waits for the device.
+    Outside `jit` this waits for the device. For another of several optimizers, pass its own state.
 
     Examples:
         >>> monitor = orx.StallMonitor({"accuracy": "max"}, stop_after=1)
@@ -53,7 +57,13 @@ def status(state: Any) -> Status:
     """
     found = locate.rate_states(state)
     locate.require("status", found)
-    return read(locate.principal(found))
+    principal = locate.principal(found)
+    now = read(principal)
+    for other in found:
+        monitor = other.rate_settings.monitor
+        if other is not principal and monitor and monitor.stop_after:
+            now = now._replace(should_stop=now.should_stop | read(other).should_stop)
+    return now
 
 
 def read(state: RateState) -> Status:
@@ -80,12 +90,12 @@ def read(state: RateState) -> Status:
     return result if traced else Status(*map(_to_python, result))
 
 
-def _exact_tokens(state: RateState) -> Any:
+def _exact_tokens(state: RateState) -> np.ndarray:
     high, low = (np.asarray(word, np.uint64) for word in state.progress[2:])
     return high << np.uint64(32) | low
 
 
-def _to_python(value: Any) -> Any:
+def _to_python(value: Leaf) -> Leaf:
     if isinstance(value, dict):
         return {name: _to_python(item) for name, item in value.items()}
     # A state batched by vmap gives arrays.

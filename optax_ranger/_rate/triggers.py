@@ -1,7 +1,6 @@
 """When to decay. A trigger's settings are static; its counters live in the optimizer's state."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ from optax_ranger._rate.progress import INT32_MAX, Progress
 Counters = dict[str, jax.Array]
 
 
-def _check_count(trigger: Any, name: str, least: int = 1, optional: bool = False) -> None:
+def _check_count(trigger: object, name: str, least: int = 1, optional: bool = False) -> None:
     value = getattr(trigger, name)
     if not (optional and value is None):
         checks.integer(name, value, least=least, most=INT32_MAX)
@@ -98,6 +97,13 @@ def needs_monitor(trigger: Trigger) -> bool:
     return isinstance(trigger, OnStall)
 
 
+def stalls_needed(trigger: Trigger) -> int:
+    """The stall count that must be reached before the trigger can fire at all."""
+    if isinstance(trigger, OnEpochEnd) and trigger.start is trigger.or_after_updates is None:
+        return trigger.or_after_stalls or 0
+    return trigger.patience if isinstance(trigger, OnStall) else 0
+
+
 def init(trigger: Trigger) -> Counters:
     """The trigger's counters at the start."""
     names = {OnStall: ("cooldown_left", "ignored_stalls"), OnUpdate: ("updates_waited",)}
@@ -116,15 +122,17 @@ def after_validation(
     return fires, {"cooldown_left": left, "ignored_stalls": ignored}
 
 
-def after_epoch(trigger: OnEpochEnd, progress: Progress, most_stalls: Any) -> jax.Array:
+def after_epoch(
+    trigger: OnEpochEnd, progress: Progress, most_stalls: jax.Array | None
+) -> jax.Array:
     """Whether to decay at the end of the epoch that `progress` has just counted."""
-    fires = jnp.zeros((), bool)
+    fires = jnp.zeros_like(progress.epochs_done, bool)
     for reached, start in (
         (progress.epochs_done, trigger.start),
         (progress.updates_done, trigger.or_after_updates),
         (most_stalls, trigger.or_after_stalls),
     ):
-        if start is not None:
+        if reached is not None and start is not None:
             fires |= reached >= start
     return fires
 

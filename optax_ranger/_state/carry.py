@@ -1,144 +1,209 @@
 """Carrying training over into a state of another structure."""
 
-from collections.abc import Collection
-from typing import Any, TypeVar
+import warnings
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ranger._checkpoint import arrays, manifest
-from optax_ranger._core import trees
-from optax_ranger._state import layout, roles
-from optax_ranger._state.layout import Entry
+from optax_ranger._core import optax_states, trees
+from optax_ranger._core.trees import Leaf, Path, PyTree
+from optax_ranger._state import layout, outline, weights
+from optax_ranger._state.outline import Manifest, Stage
+from optax_ranger._state.sources import Sources
 
 State = TypeVar("State")
 
-# Copies of the parameters in a stage, with the field whose initial value says "not yet copied".
-_COPIES = {"slow_snapshot": "since_sync", "master_weights": "has_master"}
+
+def _like(value: Leaf, template: Leaf) -> Leaf:
+    """`value` in the dtype and on the devices of `template`."""
+    if not layout.fits(layout.describe("", value), layout.describe("", template)):
+        value = np.asarray(value) if isinstance(value, float) else value
+        value = value.astype(getattr(template, "dtype", None) or jnp.result_type(template))
+    if isinstance(value, np.ndarray | np.generic | jax.Array) and isinstance(template, jax.Array):
+        return jax.device_put(value, layout.placement(template))
+    return value
 
 
-def metric_modes(decays: list[Any]) -> dict[str, str]:
-    """The mode of each watched metric, from `manifest.decays`."""
-    return dict(
-        pair for decay in decays if decay["monitor"] for pair in decay["monitor"]["metrics"]
-    )
+def _reader(values: Mapping[Path, Leaf], roots: Mapping[Path, Path]) -> weights.Reader:
+    def parameter(stage: Stage, rest: Path) -> Leaf:
+        return values.get(roots[stage.owner] + rest) if stage.owner in roots else None
+
+    return weights.Reader(values.__getitem__, parameter)
 
 
-def _is_stale(key: str, old_modes: dict[str, str], new_modes: dict[str, str]) -> bool:
-    """Whether a monitor's leaf was kept for other metrics than are watched now."""
-    path = layout.path_of(key)
-    if not old_modes or "monitor_state" not in path:
-        return False
-    if path[-1] == "most_stalls":
-        return old_modes != new_modes
-    return old_modes.get(path[-1]) != new_modes.get(path[-1])
+class _Transfer:
+    """Builds the new leaves from the old ones."""
 
+    def __init__(self, sources: Sources, old: dict[Path, Leaf], fresh: dict[Path, Leaf]) -> None:
+        self._sources, self._old, self._fresh = sources, old, fresh
+        self.values, self.taken = dict(fresh), set[Path]()
+        self._from = _reader(old, sources.old_roots)
+        self._to = _reader(self.values, sources.new_roots)
+        self._used: set[int] = set()
+        for path, source in sources.copied.items():
+            self._put(path, old[source])
+        self.taken |= set(sources.copied)
+        for stage in sources.new.stages.values():
+            if not self._has_proved_its_role(stage):
+                fields = stage.schema.fields
+                self._start_fresh(stage, [x for x in fields if fields[x].holds == "memory"])
+                continue
+            for rest in dict.fromkeys(rest for rest, _ in sorted(stage.held)):
+                self._convert(stage, rest)
+            self._settle_copies(stage)
 
-def _is_float(entry: Entry) -> bool:
-    return "float" in entry["dtype"]
+    def _put(self, path: Path, value: Leaf) -> None:
+        # A buffer that stands twice in a state cannot be donated.
+        if isinstance(value, jax.Array) and id(value) in self._used:
+            value = jnp.copy(value)
+        self.values[path] = _like(value, self._fresh[path])
+        self._used |= {id(value), id(self.values[path])}
+
+    def _start_fresh(self, stage: Stage, fields: list[str]) -> None:
+        for path in (
+            stage.at(name, rest) for name in fields for rest in stage.leaves.get(name, ())
+        ):
+            self.values[path] = self._fresh[path]
+            self.taken.discard(path)
+
+    def _has_proved_its_role(self, stage: Stage) -> bool:
+        def fields_of(old: Stage, rest: Path) -> Callable[[str], jax.Array]:
+            return lambda name: self._old[old.leaf(name, rest)]
+
+        holders = self._sources.pairing.holders[stage]
+        for old in dict.fromkeys(holders.values()):
+            proof = optax_states.PROOF_OF_ROLE.get(old.schema.name)
+            moments = (fields_of(old, rest) for rest, holder in holders.items() if holder is old)
+            if proof and old.schema is not stage.schema and not proof(moments):
+                warnings.warn(
+                    f"The moments at {trees.show(old.path)} may be AdaMax's, which Optax keeps in "
+                    "the same class as Adam's, so the new ones start from zero.",
+                    stacklevel=5,
+                )
+                return False
+        return True
+
+    def _convert(self, stage: Stage, rest: Path) -> None:
+        """Sets the leaves of one parameter that are stored in another way than before."""
+        plain = {}
+        for name in stage.leaves:
+            if copy := self._sources.converted.get(stage.at(name, rest)):
+                value = self._from.value(copy)
+                if value is not None:
+                    plain[name] = value
+        pending = dict(plain)
+
+        def stored(name: str) -> Leaf:
+            field = stage.schema.fields[name]
+            path = stage.leaf(name, rest)
+            if name in pending:
+                value, codec = pending.pop(name), field.codec
+                param = self._to.seen_by(stage, rest) if codec and codec.needs_param else None
+                if codec and codec.needs_param and param is None:
+                    return self.values[path]
+                if codec:
+                    at = weights.context((stage, name, rest), self._fresh[path], stored, of, param)
+                    value = codec.encode(jnp.asarray(value), at)
+                self._put(path, value)
+                self.taken.add(path)
+            return self.values[path]
+
+        def of(meaning: str) -> Leaf:
+            name = stage.schema.field_for(meaning) or meaning
+            return plain[name] if name in plain else jnp.zeros(jnp.shape(stored(name)))
+
+        for name in plain:
+            stored(name)
+
+    def _settle_copies(self, stage: Stage) -> None:
+        """Sees to it that a fresh copy of a parameter is the parameter, or is never read."""
+        for name, rests in stage.leaves.items():
+            field = stage.schema.fields[name]
+            if not field.starts_as_parameter:
+                continue
+            missing = [rest for rest in rests if stage.at(name, rest) not in self.taken]
+            flag = [field.valid_if] if field.valid_if else []
+            if flag and len(missing) == len(rests):
+                self._start_fresh(stage, flag)
+                continue
+            if flag and (path := stage.at(*flag)) not in self.taken:
+                # The old state had no such flag, because its copy was always in use.
+                self._put(path, jnp.ones_like(self._fresh[path]))
+                self.taken.add(path)
+            if field.codec and not field.codec.stores_weights:
+                continue
+            params = {rest: self._to.seen_by(stage, rest) for rest in missing}
+            if all(param is not None for param in params.values()):
+                for rest, param in params.items():
+                    self._put(stage.at(name, rest), jnp.array(param, copy=True))
+            elif flag:
+                self._start_fresh(stage, [name, *flag])
 
 
 class Plan:
-    """For each leaf of `new_state`, the key of the old leaf that it takes, if any."""
+    """What to read from a checkpoint for a state of another structure, and how to carry it over.
 
-    def __init__(self, old: dict[str, Entry], old_decays: list[Any], new_state: Any) -> None:
-        self._state, self._old = new_state, old
-        self.template = layout.leaves(new_state)
-        self._entries = {key: layout.describe(key, leaf) for key, leaf in self.template.items()}
-        paths = (dict.fromkeys(map(layout.path_of, keys)) for keys in (old, self.template))
-        found = roles.match(*paths, new_state)  # type: ignore[call-arg]
-        modes = metric_modes(old_decays), metric_modes(manifest.decays(new_state))
-        pairs = ((layout.key_of(to), layout.key_of(of)) for to, of in found.sources.items())
-        self.sources = {
-            key: source
-            for key, source in pairs
-            if self._can_take(key, source) and not _is_stale(key, *modes)
+    Attributes:
+        wanted: The keys of the leaves to read, each with the new leaf to place it like, if any.
+    """
+
+    def __init__(self, manifest: Manifest, new_state: PyTree, *legacy: PyTree) -> None:
+        if legacy:  # Run's call, until it passes the manifest
+            manifest, new_state = {"leaves": manifest, "nodes": {}, "decays": new_state}, legacy[0]
+        self._state = new_state
+        self._template = {layout.path_of(k): x for k, x in layout.leaves(new_state).items()}
+        self._sources = Sources(
+            outline.of_manifest(manifest),
+            outline.of_state(new_state),
+            {layout.path_of(key): entry for key, entry in manifest["leaves"].items()},
+            {path: layout.describe(layout.key_of(path), x) for path, x in self._template.items()},
+        )
+        self.sources = {layout.key_of(a): layout.key_of(b) for a, b in self._sources.copied.items()}
+        self.wanted: dict[str, Leaf] = {
+            layout.key_of(old): None if new is None else self._template[new]
+            for old, new in self._sources.wanted().items()
         }
-        self._outside = list(map(layout.key_of, found.outside))
 
-    def _can_take(self, key: str, source: str) -> bool:
-        old, new = self._old[source], self._entries[key]
-        castable = old["shape"] == new["shape"] and _is_float(old) and _is_float(new)
-        return castable or layout.fits(old, new)
-
-    def _converted(self, key: str, value: Any) -> Any:
-        like = self.template[key]
-        if not layout.fits(layout.describe(key, value), self._entries[key]):
-            value = np.asarray(value) if isinstance(value, float) else value
-            value = value.astype(like.dtype if hasattr(like, "dtype") else jnp.result_type(like))
-        if isinstance(value, np.ndarray | np.generic | jax.Array) and isinstance(like, jax.Array):
-            return jax.device_put(value, arrays.placement(like))
-        return value
-
-    def _parameter(self, rest: list[str], like: Any, values: dict[str, Any]) -> Any:
-        """The parameter that a stage's leaf at `rest` mirrors, if the state holds just one."""
-        found = [
-            values[key]
-            for key in self._outside
-            if key.split("/")[len(key.split("/")) - len(rest) :] == rest
-            and np.shape(values[key]) == like.shape
-        ]
-        return found[0] if len(found) == 1 else None
-
-    def _mend_copies(self, values: dict[str, Any], taken: set[str]) -> None:
-        """A new parameter's slow or master weights are zeros, which must never be read."""
-        for key in [key for key in values if key not in taken]:
-            names = key.split("/")
-            depth = next((i for i, name in enumerate(names) if name in _COPIES), None)
-            flag = None if depth is None else "/".join([*names[:depth], _COPIES[names[depth]]])
-            if depth is None or flag not in taken:
-                continue
-            parameter = self._parameter(names[depth + 1 :], self.template[key], values)
-            if parameter is not None:
-                values[key] = self._converted(key, jnp.array(parameter, copy=True))
-            else:
-                values[flag] = self.template[flag]
-                taken -= {k for k in taken if k.split("/")[: depth + 1] == names[: depth + 1]}
-                taken.discard(flag)
-
-    def carry(self, old_leaves: dict[str, Any]) -> tuple[Any, list[str]]:
-        """The new state, and the paths that start afresh."""
-        values, given = dict(self.template), set()
-        for key, source in self.sources.items():
-            value = old_leaves[source]
-            # A buffer that stands twice in a state cannot be donated.
-            twice = source in given and isinstance(value, jax.Array)
-            values[key] = self._converted(key, jnp.copy(value) if twice else value)
-            given.add(source)
-        taken = set(self.sources)
-        self._mend_copies(values, taken)
-        return layout.rebuild(self._state, values), _afresh(values, taken)
+    def carry(self, old_leaves: Mapping[str, Leaf]) -> tuple[PyTree, list[str]]:
+        """The new state, and the paths of its leaves that start fresh."""
+        old = {layout.path_of(key): old_leaves[key] for key in self.wanted}
+        done = _Transfer(self._sources, old, self._template)
+        values = {layout.key_of(path): value for path, value in done.values.items()}
+        fresh = [trees.show(path) for path in self._sources.new.specs if path not in done.taken]
+        return layout.rebuild(self._state, values), fresh
 
 
-def _afresh(keys: Collection[str], taken: set[str]) -> list[str]:
-    return [trees.show(layout.path_of(key)) for key in keys if key not in taken]
-
-
-def carry_over(old_state: Any, new_state: State) -> tuple[State, list[str]]:
+def carry_over(old_state: PyTree, new_state: State) -> tuple[State, list[str]]:
     """Moves what training has built up into the state of a changed optimizer or model.
 
-    Moments, counts, slow weights and the rate's progress are matched by role, parameter path and
-    order, so stages may be added, removed or wrapped. Optax's `adam`, `radam` and `lamb` give
-    their moments and counts too. Other leaves, such as the parameters, are matched by path.
-    Floats are cast to the new dtype; a leaf of another shape starts afresh.
+    Moments, counts, slow weights and the learning rate's progress go to the stage with the same
+    role in the same optimizer, so stages may be added, removed or wrapped, and groups frozen or
+    unfrozen. Optax's `adam`, `radam` and `lamb` give their moments and counts too. All other
+    leaves, such as the parameters, are matched by path. Floats are cast to the new dtype. A leaf
+    starts fresh if its shape has changed, or if it could come from two places.
 
     Args:
         old_state: The state to take from, or the nested dicts that `load` gives.
         new_state: A fresh state. NNX objects in it are updated in place.
 
     Returns:
-        The state, and the paths of the leaves that start afresh.
+        The state, and the paths of the leaves that start fresh.
 
     Examples:
         >>> w = jnp.ones(3)
         >>> adam = optax.adam(1e-3)
         >>> _, old = adam.update(w, adam.init(w))
         >>> new = optax.chain(optax.clip(1.0), orx.ranger(1e-3)).init(w)
-        >>> state, afresh = orx.carry_over(old, new)
-        >>> orx.status(state).updates, any(path.endswith("/mu") for path in afresh)
+        >>> state, fresh = orx.carry_over(old, new)
+        >>> orx.status(state).updates, any(path.endswith("/mu") for path in fresh)
         (1, False)
     """
     old_leaves = layout.leaves(old_state)
     entries = {key: layout.describe(key, leaf) for key, leaf in old_leaves.items()}
-    return Plan(entries, manifest.decays(old_state), new_state).carry(old_leaves)
+    state, fresh = Plan({"leaves": entries, **layout.structure(old_state)}, new_state).carry(
+        old_leaves
+    )
+    return state, fresh

@@ -1,58 +1,67 @@
 """The weights to evaluate, read out of an optimizer's state."""
 
-from typing import Any
-
 import jax
-import jax.numpy as jnp
+import optax
 
-from optax_ranger._core import trees
+from optax_ranger._core import schema, trees
 from optax_ranger._core.leaves import cast, dtype_of, is_trained
-from optax_ranger._state import find
-from optax_ranger._transforms.lookahead import LookaheadState
-from optax_ranger._transforms.smoothing import SmoothParamsState
+from optax_ranger._core.trees import Path, PyTree
+from optax_ranger._state import find, outline, weights
+from optax_ranger._state.order import check_order
+from optax_ranger._state.outline import Outline
 
 
-@jax.jit
-def _choose(use_param: Any, param: Any, copy: Any) -> jax.Array:
-    # A state under vmap or pmap has one flag for each entry of the leading axes.
-    use_param = jnp.expand_dims(use_param, range(use_param.ndim, param.ndim))
-    return jnp.where(use_param, param, cast(copy, dtype_of(param)))
+def _nnx_objects(state: PyTree, kind: str) -> dict[Path, PyTree]:
+    """The outermost NNX objects of the class `nnx.<kind>`, by path."""
+
+    def matches(node: object) -> bool:
+        return trees.is_nnx_object(node) and isinstance(node, getattr(trees.nnx(), kind))
+
+    if trees.nnx() is None:
+        return {}
+    return {path: node for path, node in trees.leaves_with_paths(state, matches) if matches(node)}
 
 
-def _overlay(who: str, params: Any, copies: list[tuple[Any, Any]]) -> Any:
-    """`params` with each `(tree, unset)` of `copies` laid over it by path, unless `unset`."""
-    leaves = dict(trees.leaves_with_paths(params))
-    taken = set()
-    for tree, unset in copies:
-        for path, copy in trees.leaves_with_paths(tree):
-            if path not in leaves or jnp.shape(leaves[path]) != jnp.shape(copy):
-                raise ValueError(
-                    f"{who}: the optimizer holds {trees.show(path)} of shape {jnp.shape(copy)}, "
-                    "and params does not. Pass the parameters that it updates; a wrapper that "
-                    "changes their structure, such as optax.flatten, cannot be seen through."
-                )
-            if path in taken:
-                raise ValueError(
-                    f"{who}: several optimizers in this state hold {trees.show(path)}. "
-                    "Pass the state of one, with its params."
-                )
-            taken.add(path)
-            if is_trained(copy):
-                leaves[path] = _choose(unset, leaves[path], copy)
-    return jax.tree.unflatten(jax.tree.structure(params), leaves.values())
+def _find_parameters(who: str, state: PyTree, found: Outline) -> Path:
+    models = list(_nnx_objects(state, "Module"))
+    if len(models) == 1 and not any(trees.is_within(path, models[0]) for path in found.stages):
+        return models[0]
+    return find.parameters(found, remedy=f"call {who}(state, params)")
 
 
-def slow_params(state: Any, params: Any = None) -> Any:
+def _overlay(who: str, which: schema.Weights, state: PyTree, params: PyTree) -> PyTree:
+    """The parameters, with the copies that the optimizer keeps laid over them."""
+    found, starts = outline.of_state(state), None
+    if params is None:
+        root = _find_parameters(who, state, found)
+        params, starts = trees.node_at(state, root), weights.starts_within(found, root)
+    if trees.is_nnx_object(params):
+        filters = [optimizer.wrt for optimizer in _nnx_objects(state, "Optimizer").values()]
+        params = trees.nnx().state(params, filters[0] if len(filters) == 1 else trees.nnx().Param)
+    values = dict(trees.leaves_with_paths(params))
+    shapes = {path: getattr(leaf, "shape", ()) for path, leaf in values.items()}
+    copies = weights.copies(who, found, which, shapes, starts)
+    leaves = dict(trees.leaves_with_paths(trees.as_pytree(state))) if copies else {}
+    for path, copy in copies.items():
+        param = values[path]
+        if is_trained(param):
+            reader = weights.Reader(leaves.__getitem__, lambda *_, param=param: param)
+            values[path] = cast(reader.value(copy, param), dtype_of(param))
+    return jax.tree.unflatten(jax.tree.structure(params), values.values())
+
+
+def slow_params(state: PyTree, params: optax.Params | None = None) -> optax.Params:
     """Lookahead's slow weights, which are the ones to evaluate and to publish.
 
     They are the parameters as they were right after the last sync (Zhang et al., 2019,
-    arXiv:1907.08610). Parameters that no lookahead updates are returned as they are, so the same
-    evaluation code serves every optimizer.
+    arXiv:1907.08610). Under `optax.contrib.schedule_free` they are its evaluation point. All
+    other parameters are returned as they are, so the same evaluation code serves every optimizer.
 
     Args:
         state: Anything that holds the optimizer's state: that state, a `TrainState`,
             `(params, opt_state)`, NNX's `(model, optimizer)`, or the dicts from `load`.
-        params: The current parameters, or an NNX model. Not needed where `state` has them.
+        params: The current parameters, or an NNX model. They are needed only if `state` does not
+            hold them, or holds several trees that could be them.
 
     Returns:
         A tree like the parameters; for an NNX model, an `nnx.State` for `nnx.update`.
@@ -65,15 +74,11 @@ def slow_params(state: Any, params: Any = None) -> Any:
         >>> print(f"{w:.1f} {orx.slow_params(state, w):.1f}")
         1.9 2.0
     """
-    find.check_order(state)
-    copies = [
-        (found.slow_snapshot, trees.unwrap(found.since_sync) == 0)
-        for found in find.find(state, LookaheadState)
-    ]
-    return _overlay("slow_params", find.params_of(state, params, "slow_params"), copies)
+    check_order(state)
+    return _overlay("slow_params", "slow", state, params)
 
 
-def smoothed_params(state: Any, params: Any = None) -> Any:
+def smoothed_params(state: PyTree, params: optax.Params | None = None) -> optax.Params:
     """The running average of the parameters that `smooth_params` keeps.
 
     After update n it is `avg + max(rate, 9/(n + 9))·(p - avg)`, as in Marian (Junczys-Dowmunt et
@@ -91,10 +96,11 @@ def smoothed_params(state: Any, params: Any = None) -> Any:
         >>> print(f"{orx.smoothed_params(state):.1f}")
         1.1
     """
-    found = find.find(state, SmoothParamsState)
-    if not found:
+    stages = outline.of_state(state).stages.values()
+    averages = [stage.at(name) for stage in stages if (name := stage.schema.keeps("smoothed"))]
+    if not averages:
         raise ValueError("This state holds no average: end the chain with smooth_params().")
-    if params is None and len(found) == 1:
-        return jax.tree.map(trees.unwrap, found[0].smoothed, is_leaf=trees.is_variable)
-    copies = [(x.smoothed, trees.unwrap(x.smoothed_count) == 0) for x in found]
-    return _overlay("smoothed_params", find.params_of(state, params, "smoothed_params"), copies)
+    if params is None and len(averages) == 1:
+        average = trees.node_at(state, averages[0])
+        return jax.tree.map(trees.unwrap, average, is_leaf=trees.is_variable)
+    return _overlay("smoothed_params", "smoothed", state, params)

@@ -1,103 +1,130 @@
-"""Finding our states, and the parameters, in whatever the user holds them in."""
+"""Finding the stages of an optimizer, and the parameters, in whatever the user holds them in.
 
-from collections import OrderedDict
-from collections.abc import Mapping
-from typing import Any
+An optimizer's moments have the paths and shapes of its parameters, so they show which of the
+user's nodes can be the parameters.
+"""
 
-import jax
-import optax
+import warnings
 
-from optax_ranger._core import schema, trees
+from optax_ranger._core import trees
+from optax_ranger._core.trees import Path, PyTree
+from optax_ranger._state import outline
+from optax_ranger._state.outline import Outline, Parameter
 
-
-def find(state: Any, kind: Any) -> list[Any]:
-    """The outermost states of the NamedTuple class `kind`, also in the dicts that `load` gives."""
-    fields = schema.REGISTRY[schema.name_of(kind)].fields
-    needed = {name for name, field in fields.items() if field.holds != "inner"}
-
-    def matches(node: Any) -> bool:
-        return isinstance(node, kind) or (isinstance(node, Mapping) and needed <= set(node))
-
-    return [
-        node if isinstance(node, kind) else kind(*map(node.get, kind._fields))
-        for node in jax.tree.leaves(state, is_leaf=matches)
-        if matches(node)
-    ]
+_PARAMS = "params"  # Flax's name for them, which settles a tie
 
 
-def _looks_like_params(tree: Any) -> bool:
-    """Tells the first half of `(params, opt_state)` from the first stage of a chain."""
-    if isinstance(tree, Mapping) and set(tree) & {"fast_state", "rate_state", "inner_state"}:
-        return False
-    holds_state = any(
-        isinstance(node, tuple)
-        and (type(node).__name__.endswith("State") or type(node).__module__.startswith("optax."))
-        for _, node in trees.walk(tree)
+class UnclearParameters(ValueError):
+    """The state holds no parameters, or several nodes that could be them."""
+
+
+def stages(state: PyTree, role: str) -> dict[Path, PyTree]:
+    """The nodes with this role by path: NamedTuples in a live state, dicts in a loaded one."""
+    found = outline.of_stages(state).stages
+    return {path: trees.node_at(state, path) for path, x in found.items() if x.schema.role == role}
+
+
+def _user_nodes(state: Outline) -> list[Path]:
+    """The nodes and leaves that hold nothing of an optimizer, and are not part of one."""
+    above = {path[:depth] for path in state.stages for depth in range(len(path) + 1)}
+    nodes, pending = [], [()]
+    while pending:
+        path: Path = pending.pop()
+        if path not in above:
+            nodes.append(path)
+        # What a chain's member holds is the state of a transformation that we do not know.
+        is_member = bool(path) and state.is_chain(path[:-1]) and path not in above
+        if path not in state.stages and not is_member:
+            pending += [
+                (*path, name) for name in sorted(state.children.get(path, ()), reverse=True)
+            ]
+    return nodes
+
+
+def _has(state: Outline, node: Path, held: set[Parameter]) -> bool:
+    def fits(rest: Path, shape: outline.Shape) -> bool:
+        return node + rest in state.specs and state.specs[node + rest].shape == shape
+
+    return all(fits(*parameter) for parameter in held) and any(
+        state.specs[node + rest].is_inexact for rest, _ in held
     )
-    return bool(jax.tree.leaves(tree)) and not holds_state
 
 
-def params_of(state: Any, params: Any, who: str) -> Any:
-    """`params` as a tree of arrays; if it is None, the parameters that `state` holds."""
-    nnx = trees.nnx()
-    objects = list(filter(trees.is_nnx_object, jax.tree.leaves(state, trees.is_nnx_object)))
-    if params is None:
-        models = [x for x in objects if isinstance(x, nnx.Module)]
-        named = dict(trees.children(state) or ())
-        if len(models) == 1:
-            params = models[0]
-        elif "params" in named:
-            params = named["params"]
-        elif {"0", "1"} <= set(named) and _looks_like_params(named["0"]):
-            params = named["0"]
-        else:
-            raise ValueError(f"This state holds no parameters: call {who}(state, params).")
-    if trees.is_nnx_object(params):
-        optimizers = [x for x in objects if isinstance(x, nnx.Optimizer)]
-        return nnx.state(params, optimizers[0].wrt if len(optimizers) == 1 else nnx.Param)
-    return params
+def readings(state: Outline) -> dict[Path, list[Path]]:
+    """For each optimizer that has moments, by owner, the nodes that can be its parameters."""
+    held: dict[Path, set[Parameter]] = {}
+    homes = {}
+    for stage in state.stages.values():
+        if stage.held:
+            held.setdefault(stage.owner, set()).update(stage.held)
+            homes.setdefault(stage.owner, stage.path)
+    nodes = _user_nodes(state) if held else []
+    fitting = {owner: [x for x in nodes if _has(state, x, held[owner])] for owner in held}
+
+    def nearness(owner: Path, node: Path) -> int:
+        return len(trees.shared_prefix(homes[owner], node))
+
+    found = {}
+    for owner, candidates in fitting.items():
+        # In {"gen": TrainState, "disc": TrainState}, each has the parameters that are beside it.
+        own = [
+            node
+            for node in candidates
+            if all(nearness(x, node) <= nearness(owner, node) for x in held if node in fitting[x])
+        ] or candidates
+        named = [node for node in own if node[-1:] == (_PARAMS,)]
+        found[owner] = named if len(named) == 1 else own
+    return found
 
 
-def _is_decay(node: Any) -> bool:
-    return getattr(type(node), "holds_rate_settings", False) and node.decay is not None
+def _only_weights(state: Outline) -> list[Path]:
+    """Without moments to go by: what lies beside an optimizer and has floating-point leaves."""
+    if not state.stages or () in state.stages or state.is_chain(()):
+        return []
+    busy = {path[:1] for path in state.stages}
+    return sorted({path[:1] for path, spec in state.specs.items() if spec.is_inexact} - busy)
 
 
-def _decays_after_lookahead(node: Any) -> tuple[set[bool], set[bool]]:
-    """Raises on a decay chained after a lookahead; returns whether each one below is masked."""
-    if schema.has_role(node, "lookahead"):
-        _decays_after_lookahead(node.fast_state)
-        return {False}, set()
-    if _is_decay(node):
-        return set(), {False}
-    lookaheads: set[bool] = set()
-    decays: set[bool] = set()
-    for _, child in trees.children(node) or ():
-        more_lookaheads, more_decays = _decays_after_lookahead(child)
-        # Two masked stages are the usual way to give separate parameters separate optimizers.
-        overlap = any(not (a and b) for a in lookaheads for b in more_decays)
-        if overlap and type(node) in (tuple, OrderedDict):
-            raise ValueError(
-                "A learning-rate decay is chained after a lookahead, where it would scale the "
-                "sync as well as the step. Pass it as lr_decay to ranger, or chain it inside "
-                "lookahead(...). If these are separate optimizers, hold them in a dict."
-            )
-        lookaheads |= more_lookaheads
-        decays |= more_decays
-    if isinstance(node, optax.MaskedState):
-        return {True for _ in lookaheads}, {True for _ in decays}
-    return lookaheads, decays
+def path_at(state: Outline, at: str) -> Path:
+    """The node that the user named as "a/b"."""
+    if not isinstance(at, str):
+        raise TypeError(f"at must be a path such as 'state/params', got {at!r}.")
+    nodes = {"/".join(path): path for path in (*state.children, *state.specs)}
+    if (name := at.strip("/")) in nodes:
+        return nodes[name]
+    known = max((p for text, p in nodes.items() if f"{name}/".startswith(f"{text}/")), default=())
+    raise ValueError(
+        f"at is {at!r}, which the state does not have. "
+        f"{trees.show(known)} holds {sorted(state.children.get(known, ()))}."
+    )
 
 
-def check_order(state: Any) -> None:
-    """Raises if one of our decays is chained after a lookahead."""
+def parameters(state: Outline, at: str | None = None, remedy: str = "pass at=PATH") -> Path:
+    """The path of the parameters. It raises where there are none, or two readings."""
+    if at is not None:
+        return path_at(state, at)
+    found = sorted({node for nodes in readings(state).values() for node in nodes})
+    named = (_PARAMS,) if (_PARAMS,) in _user_nodes(state) else None
+    if named and all(trees.is_within(node, named) for node in found):
+        return named
+    found = found or _only_weights(state)
+    if len(found) == 1:
+        return found[0]
+    if not found:
+        raise UnclearParameters(f"This state holds no parameters that can be told apart: {remedy}.")
+    unclear = f"The parameters could be any of {', '.join(map(trees.show, found))}"
+    # (params, opt_state, ...) is the order that the documentation has always shown.
+    if found[0][:1] == ("0",) and {path[:1] for path in state.stages} == {("1",)}:
+        warnings.warn(f"{unclear}. Taking the first; to be sure, {remedy}.", stacklevel=4)
+        return ("0",)
+    raise UnclearParameters(f"{unclear}: {remedy}.")
 
-    def is_stage(node: Any) -> bool:
-        return schema.has_role(node, "lookahead") or _is_decay(node)
 
-    stages = list(filter(is_stage, jax.tree.leaves(state, is_leaf=is_stage)))
-    lookaheads = [stage for stage in stages if schema.has_role(stage, "lookahead")]
-    if lookaheads and len(lookaheads) < len(stages):  # Only then is the slow walk needed.
-        _decays_after_lookahead(state)
-    else:
-        for stage in lookaheads:
-            check_order(stage.fast_state)
+def roots(state: Outline, root: Path) -> dict[Path, Path]:
+    """By owner, where the parameters of each optimizer lie, for those within `root`."""
+    found = {}
+    for owner, nodes in readings(state).items():
+        inside = [node for node in nodes if trees.is_within(node, root)]
+        if inside or not nodes:
+            found[owner] = inside[0] if len(inside) == 1 else root
+    return found

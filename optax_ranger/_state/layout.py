@@ -1,71 +1,92 @@
-"""A state as a flat table of leaves, and back.
+"""A state as a flat table of leaves, and the description of it that a manifest keeps.
 
 A leaf's key is its path, escaped and joined by "/". Its entry says what it was: a JAX array, a
-PRNG key, a NumPy array, a Python number, or a value that is written in the manifest itself.
+PRNG key, a NumPy array, a Python number, a function, or a value that the manifest itself holds.
 """
 
-import re
-import urllib.parse
-from collections.abc import Iterable
-from typing import Any
+import functools
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, TypedDict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from optax_ranger._core import trees
-from optax_ranger._core.trees import Path
+from optax_ranger._core.trees import Leaf, Path, PyTree
+from optax_ranger._state import outline
+from optax_ranger._state.keys import key_of as key_of
+from optax_ranger._state.keys import path_of as path_of
+from optax_ranger._state.keys import show as show
+from optax_ranger._state.loaded import LoadedDict, Origin, as_integer
+from optax_ranger._state.outline import Manifest
 
 Entry = dict[str, Any]
 
-_EMPTY_NAME = "%"
-_PLAIN_CONTAINERS = {"dict", "FrozenDict", "OrderedDict", "defaultdict", "State", "list", "tuple"}
+_PLAIN_CONTAINERS = {
+    *("dict", "FrozenDict", "LoadedDict", "OrderedDict", "defaultdict", "State", "list", "tuple")
+}
 _PYTHON_DTYPES = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
 
 
-def key_of(path: Path) -> str:
-    """A path as text. Orbax joins names by dots, so `a.b` would collide with `a/b` unescaped."""
-    return "/".join(
-        re.sub(r"[%./\\\x00-\x1f]", lambda found: f"%{ord(found[0]):02X}", name) or _EMPTY_NAME
-        for name in path
-    )
+class Structure(TypedDict):
+    """The fields of a manifest that describe the nodes. Older checkpoints have only `nodes`."""
+
+    nodes: dict[str, str]  # the bare class name of each node that is not a plain container
+    classes: dict[str, str]  # the registry's name for each stage
+    chains: dict[str, int]  # the length of each chain
+    monitors: dict[str, dict[str, str]]  # the modes of the metrics that a rate state watches
+    integer_keys: list[str]  # the nodes whose keys are integers
 
 
-def path_of(key: str) -> Path:
-    """The inverse of `key_of`."""
-    names = key.split("/") if key else []
-    return tuple("" if name == _EMPTY_NAME else urllib.parse.unquote(name) for name in names)
-
-
-def show(key: str) -> str:
-    """A key as it appears in messages."""
-    return trees.show(path_of(key))
-
-
-def nest(items: Iterable[tuple[Path, Any]]) -> Any:
+def nest(
+    items: Iterable[tuple[Path, Leaf]],
+    integer_keys: Collection[Path] = (),
+    origins: Mapping[Path, Origin] | None = None,
+) -> PyTree:
     """Nested dicts with each value at its path."""
-    root: dict[str, Any] = {}
+
+    def new_node(path: Path) -> PyTree:
+        origin = origins.get(path) if origins else None
+        return LoadedDict((), origin) if origin or path in integer_keys else {}
+
+    nodes = {(): new_node(())}
     for path, value in items:
         if not path:
             return value
-        node = root
-        for name in path[:-1]:
-            node = node.setdefault(name, {})
-        node[path[-1]] = value
-    return root
+        for depth, name in enumerate(path):
+            parent, child = path[:depth], path[: depth + 1]
+            if child not in nodes:
+                nodes[child] = value if child == path else new_node(child)
+                nodes[parent][as_integer(name) if parent in integer_keys else name] = nodes[child]
+    return nodes[()]
 
 
-def _as_pytree(state: Any) -> Any:
-    """`state`, with NNX objects that are not pytrees replaced by their variables."""
-    if not any(map(trees.is_nnx_object, jax.tree.leaves(state))):
-        return state
-    return jax.tree.map(lambda x: trees.nnx().state(x) if trees.is_nnx_object(x) else x, state)
+def integer_keys(manifest: Manifest) -> set[Path]:
+    """The nodes of a checkpoint whose keys are integers."""
+    return set(map(path_of, manifest.get("integer_keys", ())))
 
 
-def leaves(state: Any) -> dict[str, Any]:
+def loaded(manifest: Manifest, leaves_by_key: Mapping[str, Leaf]) -> PyTree:
+    """A checkpoint's leaves as nested dicts that know their classes. Functions are left out."""
+    saved = outline.of_manifest(manifest)
+    origins = {path: x for path, x in saved.origins.items() if path in saved.children}
+    stateless = defaultdict(list)
+    for path, origin in saved.origins.items():
+        if path not in origins:
+            depth = max((n for n in range(len(path)) if path[:n] in saved.children), default=0)
+            stateless[path[:depth]].append((path[depth:], origin))
+    for path, below in stateless.items():
+        origins[path] = origins.get(path, Origin())._replace(stateless=tuple(below))
+    items = ((path_of(key), leaf) for key, leaf in leaves_by_key.items())
+    return nest((x for x in items if x[0] in saved.specs), integer_keys(manifest), origins)
+
+
+def leaves(state: PyTree) -> dict[str, Leaf]:
     """The leaves by key, in JAX's order."""
     table = {}
-    for path, leaf in trees.leaves_with_paths(_as_pytree(state)):
+    for path, leaf in trees.leaves_with_paths(trees.as_pytree(state)):
         key = key_of(path)
         if key in table:
             raise ValueError(f"state has two leaves at {trees.show(path)}; rename one.")
@@ -73,31 +94,82 @@ def leaves(state: Any) -> dict[str, Any]:
     return table
 
 
-def node_types(state: Any) -> dict[str, str]:
+def node_types(state: PyTree) -> dict[str, str]:
     """The class of each node with leaves that is more than a plain container."""
     return {
         key_of(path): type(node).__name__
-        for path, node in trees.walk(_as_pytree(state))
+        for path, node in trees.walk(trees.as_pytree(state))
         if type(node).__name__ not in _PLAIN_CONTAINERS
         and not isinstance(node, jax.Array | np.ndarray)
         and trees.children(node)
     }
 
 
-def rebuild(like: Any, values: dict[str, Any]) -> Any:
-    """`like` with the leaves `values`, in its order. NNX objects are updated in place."""
-    new = jax.tree.unflatten(jax.tree.structure(_as_pytree(like)), values.values())
+def _integer_keyed(state: PyTree) -> list[str]:
+    """The dicts with integer keys. An NNX object counts as the `nnx.State` that updates it."""
+    found = []
+    for path, node in trees.walk(state, trees.is_nnx_object):
+        if trees.is_nnx_object(node):
+            found += [
+                key_of(path + path_of(key)) for key in _integer_keyed(trees.nnx().state(node))
+            ]
+        elif isinstance(node, Mapping) and any(type(name) is int for name in node):
+            found.append(key_of(path))
+    return found
 
-    def keep_identity(old: Any, restored: Any) -> Any:
-        if not trees.is_nnx_object(old):
+
+def structure(state: PyTree) -> Structure:
+    """What a manifest records of the nodes of `state`."""
+    origins = {key_of(path): x for path, x in outline.of_stages(state).origins.items()}
+    return {
+        "nodes": node_types(state),
+        "classes": {key: x.schema for key, x in origins.items() if x.schema},
+        "chains": {key: x.length or 0 for key, x in origins.items() if x.is_chain},
+        "monitors": {key: dict(x.modes) for key, x in origins.items() if x.modes},
+        "integer_keys": _integer_keyed(state),
+    }
+
+
+def rebuild(like: PyTree, values: Mapping[str, Leaf]) -> PyTree:
+    """`like` with the leaves `values`, in its order. It keeps its functions and NNX identities."""
+    old_leaves, treedef = jax.tree.flatten(trees.as_pytree(like))
+    pairs = zip(old_leaves, values.values(), strict=True)
+    new = treedef.unflatten(old if outline.is_function(old) else leaf for old, leaf in pairs)
+
+    def is_mutable(node: object) -> bool:
+        return trees.is_nnx_object(node) or trees.is_variable(node)
+
+    def in_place(old: PyTree, restored: PyTree) -> PyTree:
+        if trees.is_nnx_object(old):
+            trees.nnx().update(old, trees.nnx().state(restored))
+        elif trees.is_variable(old):
+            trees.nnx().update(old, trees.unwrap(restored))
+        else:
             return restored
-        trees.nnx().update(old, trees.nnx().state(restored))
         return old
 
-    return jax.tree.map(keep_identity, like, new, is_leaf=trees.is_nnx_object)
+    return jax.tree.map(in_place, like, new, is_leaf=is_mutable)
 
 
-def describe(key: str, leaf: Any) -> Entry:
+def placement(like: Leaf) -> jax.sharding.Sharding | None:
+    """The sharding that the template's leaf is tied to, or None if JAX may still move it."""
+    if isinstance(like, jax.Array):
+        return like.sharding if like.committed else None
+    return like.sharding if isinstance(like, jax.ShapeDtypeStruct) else None
+
+
+def _function_name(function: object) -> str:
+    """The package and the qualified name. The module is left out, since releases move code."""
+    if isinstance(function, functools.partial):
+        return _function_name(function.func)
+    named = function if hasattr(function, "__qualname__") else type(function)
+    package = str(getattr(named, "__module__", "")).partition(".")[0]
+    name = str(getattr(named, "__qualname__", ""))
+    # A script's functions have another module when it is imported than when it is run.
+    return f"{package}.{name}" if package in ("jax", "flax", "equinox") else name
+
+
+def describe(key: str, leaf: Leaf) -> Entry:
     """A leaf's entry in the manifest, without its checksum."""
     if isinstance(leaf, jax.core.Tracer):
         raise TypeError(f"state is traced at {show(key)}: save and load outside jit.")
@@ -116,6 +188,8 @@ def describe(key: str, leaf: Any) -> Entry:
         return {"kind": "python", "dtype": dtype, "shape": [], "value": leaf}
     if type(leaf) in _PYTHON_DTYPES:
         return {"kind": "python", "dtype": _PYTHON_DTYPES[type(leaf)], "shape": []}
+    if outline.is_function(leaf):
+        return {"kind": "function", "dtype": "function", "shape": [], "value": _function_name(leaf)}
     raise TypeError(
         f"state holds a {type(leaf).__name__} at {show(key)}. Only arrays of numbers, numbers and "
         "strings can be saved: make it a static field, or keep it out of the state."
@@ -124,6 +198,8 @@ def describe(key: str, leaf: Any) -> Entry:
 
 def summary(entry: Entry) -> str:
     """As in `float32[4, 3]`."""
+    if entry["kind"] == "function":
+        return f"function {entry['value']}"
     if entry["kind"] == "python":
         return f"Python {entry['dtype'].rstrip('0123456789')}"
     return f"{entry['dtype']}{entry['shape']}"
@@ -137,12 +213,14 @@ def fits(saved: Entry, wanted: Entry) -> bool:
     """Whether a saved leaf can stand where the template has `wanted`."""
     if saved["shape"] != wanted["shape"]:
         return False
+    if "function" in (saved["kind"], wanted["kind"]):
+        return saved["kind"] == wanted["kind"] and saved["value"] == wanted["value"]
     if saved["kind"] == "array" and wanted["kind"] not in ("array", "key"):
         # The template is as it was before the first step, where jit made it a JAX array.
         if jax.dtypes.canonicalize_dtype(saved["dtype"]).name != saved["dtype"]:
             return False
         if wanted["kind"] != "python":
-            return jax.dtypes.canonicalize_dtype(wanted["dtype"]).name == saved["dtype"]
+            return bool(jax.dtypes.canonicalize_dtype(wanted["dtype"]).name == saved["dtype"])
     if "python" in (saved["kind"], wanted["kind"]):
         return _number_kind(saved["dtype"]) == _number_kind(wanted["dtype"])
-    return saved["dtype"] == wanted["dtype"]
+    return bool(saved["dtype"] == wanted["dtype"])

@@ -1,44 +1,36 @@
 """Resetting an optimizer's memory of gradients, and nothing else."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+import optax
 
-from optax_ranger._core import schema
-
-# Optax's states that hold progress or settings, with those of their fields that do not.
-_OPTAX_RESET_FIELDS = {
-    "ApplyEvery": (),
-    "ApplyIfFiniteState": ("inner_state",),
-    "ConditionallyMaskState": ("inner_state",),
-    "ConditionallyTransformState": ("inner_state",),
-    "InjectHyperparamsState": ("inner_state",),
-    "InjectStatefulHyperparamsState": ("inner_state",),
-    "MultiStepsState": ("inner_opt_state",),
-    "ReduceLROnPlateauState": (),
-    "ScaleByScheduleState": (),
-    "WeightDecaySchedule": (),
-}
+from optax_ranger._core import schema, trees
+from optax_ranger._core.trees import PyTree
 
 
-def _reset_fields(node: Any) -> tuple[str, ...] | None:
-    if found := schema.of(node):
-        return tuple(n for n, field in found.fields.items() if field.holds in ("memory", "inner"))
-    return _OPTAX_RESET_FIELDS.get(type(node).__name__)
+def reset_if(condition: jax.Array, state: optax.OptState, fresh: optax.OptState) -> optax.OptState:
+    """`fresh` if `condition` holds, else `state`. Clocks, PRNG keys and settings always stay.
+
+    A state of a class that is not in the registry counts as memory, but for its typed PRNG keys.
+    """
+
+    def choose(old: PyTree, new: PyTree) -> PyTree:
+        if found := schema.of(old):
+            return _reset_fields(condition, found, old, new)
+        if jnp.issubdtype(jnp.result_type(old), jax.dtypes.prng_key):
+            return old
+        # A select is exact for inf and bools, where blending by 0 and 1 is not.
+        # `fresh` has None where it was made from gradients that leave a parameter out.
+        return jnp.where(condition, jnp.zeros_like(old) if new is None else new, old)
+
+    return jax.tree.map(choose, state, fresh, is_leaf=lambda node: schema.of(node) is not None)
 
 
-def reset_if(condition: jax.Array, state: Any, fresh: Any) -> Any:
-    """`fresh` if `condition` holds, else `state`; progress and settings always stay."""
-
-    def choose(old: Any, new: Any) -> Any:
-        fields = _reset_fields(old)
-        if fields is None:
-            # A select is exact for inf, bools and keys, where blending by 0 and 1 is not.
-            # `fresh` has None where it was made from gradients that leave a parameter out.
-            return jnp.where(condition, jnp.zeros_like(old) if new is None else new, old)
-        return old._replace(
-            **{name: reset_if(condition, getattr(old, name), getattr(new, name)) for name in fields}
-        )
-
-    return jax.tree.map(choose, state, fresh, is_leaf=lambda node: _reset_fields(node) is not None)
+def _reset_fields(condition: jax.Array, found: schema.Schema, old: PyTree, new: PyTree) -> PyTree:
+    fields, treedef = jax.tree_util.tree_flatten_with_path(old, lambda node: node is not old)
+    values = []
+    for (key,), value in fields:
+        name = trees.key_name(key)
+        is_reset = found.fields.get(name, schema.INNER).holds in ("memory", "inner")
+        values.append(reset_if(condition, value, getattr(new, name)) if is_reset else value)
+    return treedef.unflatten(values)

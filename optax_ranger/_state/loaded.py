@@ -1,0 +1,106 @@
+"""The dicts that `load` returns without a template, which remember what they stand for."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import jax
+from flax import serialization
+
+from optax_ranger._core.trees import Path, PyTree
+
+Modes = tuple[tuple[str, str], ...]
+_Name = str | int
+
+
+class Origin(NamedTuple):
+    """What a node was when it was saved.
+
+    Attributes:
+        schema: Its class's name in the registry, if it was an optimizer's state.
+        is_chain: Whether it was a chain.
+        length: The chain's length, if the checkpoint recorded it.
+        modes: The metrics that a learning-rate state watched, each with "min" or "max".
+        stateless: What was below it and left no leaves, by relative path.
+    """
+
+    schema: str | None = None
+    is_chain: bool = False
+    length: int | None = None
+    modes: Modes = ()
+    stateless: tuple[tuple[Path, "Origin"], ...] = ()
+
+
+def as_integer(name: _Name) -> _Name:
+    """The integer that `name` spells, or else `name`."""
+    return int(name) if re.fullmatch(r"0|-?[1-9][0-9]*", str(name)) else name
+
+
+class LoadedDict(dict[_Name, PyTree]):
+    """A dict that knows its origin. An integer key can also be looked up by its string.
+
+    Nodes of the user's data that have string keys stay plain dicts, so that they have the same
+    pytree structure as the live ones.
+    """
+
+    origin = Origin()
+
+    def __init__(
+        self, items: Iterable[tuple[_Name, PyTree]] = (), origin: Origin | None = None
+    ) -> None:
+        super().__init__(items)
+        self.origin = origin or self.origin
+
+    def _stored(self, key: object) -> object:
+        is_alias = isinstance(key, str) and super().__contains__(as_integer(key))
+        return as_integer(str(key)) if is_alias else key
+
+    def __missing__(self, key: _Name) -> PyTree:
+        if self._stored(key) is key:
+            raise KeyError(key)
+        return self[as_integer(key)]
+
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(self._stored(key))
+
+    def __setitem__(self, key: _Name, value: PyTree) -> None:
+        super().__setitem__(self._stored(key), value)  # type: ignore[index]
+
+    def __delitem__(self, key: _Name) -> None:
+        super().__delitem__(self._stored(key))  # type: ignore[arg-type]
+
+    def get(self, key: _Name, default: PyTree = None) -> PyTree:
+        return super().get(self._stored(key), default)  # type: ignore[call-overload]
+
+    def pop(self, key: _Name, *default: PyTree) -> PyTree:
+        return super().pop(self._stored(key), *default)  # type: ignore[call-overload]
+
+    def copy(self) -> "LoadedDict":
+        return LoadedDict(self.items(), self.origin)
+
+
+def _flatten(node: LoadedDict) -> tuple[list[tuple[object, PyTree]], object]:
+    # A chain keeps its order; other keys are sorted, as JAX sorts those of a dict.
+    def rank(name: _Name) -> tuple[bool, _Name]:
+        name = as_integer(name) if node.origin.is_chain else name
+        return isinstance(name, str), name
+
+    names = tuple(sorted(node, key=rank))
+    return [(jax.tree_util.DictKey(name), node[name]) for name in names], (names, node.origin)
+
+
+def _unflatten(about: tuple[tuple[_Name, ...], Origin], values: Iterable[PyTree]) -> LoadedDict:
+    return LoadedDict(zip(about[0], values, strict=True), about[1])
+
+
+def _to_state_dict(node: LoadedDict) -> dict[str, PyTree]:
+    return {str(name): serialization.to_state_dict(value) for name, value in node.items()}
+
+
+def _from_state_dict(node: LoadedDict, saved: Mapping[str, PyTree]) -> LoadedDict:
+    items = ((name, serialization.from_state_dict(x, saved[str(name)])) for name, x in node.items())
+    return LoadedDict(items, node.origin)
+
+
+jax.tree_util.register_pytree_with_keys(LoadedDict, _flatten, _unflatten)  # type: ignore[arg-type]
+serialization.register_serialization_state(LoadedDict, _to_state_dict, _from_state_dict)

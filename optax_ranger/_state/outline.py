@@ -1,0 +1,244 @@
+"""Which parts of a state are stages of an optimizer, whether it is live or in a checkpoint."""
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from optax_ranger._core import schema, trees
+from optax_ranger._core.schema import Schema
+from optax_ranger._core.trees import Leaf, Path, PyTree
+from optax_ranger._state.keys import path_of
+from optax_ranger._state.loaded import LoadedDict, Modes, Origin
+
+Manifest = Mapping[str, Any]
+Shape = tuple[int, ...]
+Parameter = tuple[Path, Shape]
+
+
+class Spec(NamedTuple):
+    """What an outline knows of a leaf."""
+
+    shape: Shape
+    is_inexact: bool
+
+
+@dataclasses.dataclass(eq=False)
+class Stage:
+    """One node of a registered class.
+
+    Attributes:
+        owner: The user's names for the optimizer that it is part of, such as ("gen",).
+        labels: The names within that optimizer that lead to it, such as a partition's label.
+        parent: The nearest stage that wraps it.
+        leaves: By field, the paths within that field of the leaves that no deeper stage has.
+        held: The parameters for which it has a leaf.
+    """
+
+    path: Path
+    schema: Schema
+    owner: Path
+    labels: Path
+    parent: "Stage | None"
+    leaves: dict[str, list[Path]] = dataclasses.field(default_factory=dict)
+    held: set[Parameter] = dataclasses.field(default_factory=set)
+
+    def at(self, field: str, rest: Path = ()) -> Path:
+        """The path in the state of a leaf of `field`."""
+        return (*self.path, field, *rest)
+
+    def leaf(self, field: str, parameter: Path) -> Path:
+        """The path of one parameter's leaf in `field`, or of the one leaf that serves them all."""
+        return self.at(field, parameter if self.schema.fields[field].per_parameter else ())
+
+    def ancestors(self) -> list["Stage"]:
+        """The stages that wrap it, from the nearest."""
+        return [self.parent, *self.parent.ancestors()] if self.parent else []
+
+
+@dataclasses.dataclass
+class Outline:
+    """A state without its values.
+
+    Attributes:
+        specs: Every leaf, other than functions.
+        origins: The nodes that are stages or chains, also those without leaves.
+        plain: The dicts among the other nodes, which might be stages that have lost their class.
+    """
+
+    specs: dict[Path, Spec]
+    origins: dict[Path, Origin]
+    plain: set[Path]
+
+    @functools.cached_property
+    def children(self) -> dict[Path, set[str]]:
+        """The names below each node that lead to leaves."""
+        return _children(self.specs)
+
+    def is_chain(self, path: Path) -> bool:
+        """Whether the node is a tuple of stages."""
+        return path in self.origins and self.origins[path].is_chain
+
+    @functools.cached_property
+    def stages(self) -> dict[Path, Stage]:
+        """The stages by path: each before those that it wraps, and a chain's in its order."""
+        stages: dict[Path, Stage] = {}
+        for path in sorted(self.origins, key=lambda path: [(len(name), name) for name in path]):
+            if found := schema.REGISTRY.get(self.origins[path].schema or ""):
+                stages[path] = self._stage(path, found, _nearest(stages, path))
+        for path, spec in self.specs.items():
+            if stage := _nearest(stages, path):
+                name, rest = path[len(stage.path)], path[len(stage.path) + 1 :]
+                # A field that this release does not know is carried like an unknown state.
+                if name in stage.schema.fields:
+                    stage.leaves.setdefault(name, []).append(rest)
+                    if stage.schema.fields[name].per_parameter:
+                        stage.held.add((rest, spec.shape))
+        return stages
+
+    def _stage(self, path: Path, found: Schema, parent: Stage | None) -> Stage:
+        start = len(parent.path) + 1 if parent else 0
+        names = tuple(path[i] for i in range(start, len(path)) if not self.is_chain(path[:i]))
+        if parent is None:
+            return Stage(path, found, names, (), None)
+        if sum(field.holds == "inner" for field in parent.schema.fields.values()) > 1:
+            names = (path[start - 1], *names)
+        return Stage(path, found, parent.owner, parent.labels + names, parent)
+
+    def stage_of(self, leaf: Path) -> Stage | None:
+        """The stage that a leaf belongs to, or None for the user's data."""
+        return _nearest(self.stages, leaf)
+
+    def with_origins(self, origins: Mapping[Path, Origin]) -> "Outline":
+        """This outline, with more nodes known."""
+        return Outline(self.specs, {**self.origins, **origins}, self.plain)
+
+
+def _nearest(stages: Mapping[Path, Stage], path: Path) -> Stage | None:
+    return next((stages[path[:n]] for n in reversed(range(len(path))) if path[:n] in stages), None)
+
+
+def _children(paths: Iterable[Path]) -> dict[Path, set[str]]:
+    names = defaultdict(set)
+    for path in paths:
+        for depth, name in enumerate(path):
+            names[path[:depth]].add(name)
+    return dict(names)
+
+
+def is_function(leaf: object) -> bool:
+    """Whether a leaf is code, as an Equinox model's activation is."""
+    return callable(leaf) and not hasattr(leaf, "shape")
+
+
+def _spec(leaf: Leaf) -> Spec:
+    dtype = getattr(leaf, "dtype", None)
+    inexact = isinstance(leaf, float) if dtype is None else jnp.issubdtype(dtype, jnp.inexact)
+    return Spec(tuple(getattr(leaf, "shape", ())), inexact)
+
+
+def _survey(node: PyTree, path: Path, origins: dict[Path, Origin], plain: set[Path]) -> bool:
+    """Notes the stages and chains at and below `node`, and says whether there are any."""
+    node = trees.unwrap(node)
+    named = None if isinstance(node, jax.Array) else trees.children(node)
+    if named is None:
+        return False
+    found, known = schema.of(node), len(origins)
+    if isinstance(node, LoadedDict):
+        origins |= {path + rest: origin for rest, origin in node.origin.stateless}
+    if isinstance(node, LoadedDict) and (node.origin.schema or node.origin.is_chain):
+        found = schema.REGISTRY.get(node.origin.schema or "")
+        origins[path] = node.origin._replace(stateless=())
+    elif found:
+        monitor = node.rate_settings.monitor if found.role == "rate" else None
+        origins[path] = Origin(found.name, modes=monitor.metrics if monitor else ())
+    elif isinstance(node, Mapping):
+        plain.add(path)
+    has_data = False
+    for name, child in named:
+        if not (found and name in found.fields and found.fields[name].per_parameter):
+            has_stage = _survey(child, (*path, name), origins, plain)
+            # A NamedTuple may be the state of a transformation that is not in the registry.
+            has_data |= not (has_stage or isinstance(child, tuple) or child is None)
+    if type(node) is tuple and len(origins) > known and not has_data:
+        origins[path] = Origin(is_chain=True, length=len(node))
+    return len(origins) > known
+
+
+def _with_unnamed_copies(outline: Outline) -> Outline:
+    """Knows our copies of the parameters in dicts from Flax's or Orbax's own serialization.
+
+    To overlook one would give the fast weights in place of the slow ones.
+    """
+    found = {}
+    for known in schema.REGISTRY.values():
+        if any(field.weights for field in known.fields.values()):
+            needed = {name for name, field in known.fields.items() if field.holds != "inner"}
+            for path in outline.plain:
+                if needed <= outline.children.get(path, set()) <= set(known.fields):
+                    found[path] = Origin(known.name)
+    return outline.with_origins(found) if found else outline
+
+
+def of_stages(state: PyTree) -> Outline:
+    """The stages of a live state, without the leaves, which take longer to list."""
+    outline = Outline({}, {}, set())
+    _survey(trees.as_pytree(state), (), outline.origins, outline.plain)
+    return outline
+
+
+def of_state(state: PyTree) -> Outline:
+    """The outline of a live state, or of what `load` returned. It may be traced."""
+    nodes = of_stages(state)
+    leaves = trees.leaves_with_paths(trees.as_pytree(state))
+    specs = {path: _spec(leaf) for path, leaf in leaves if not is_function(leaf)}
+    return _with_unnamed_copies(Outline(specs, nodes.origins, nodes.plain))
+
+
+def of_manifest(manifest: Manifest) -> Outline:
+    """The outline of the state in a checkpoint."""
+    specs = {
+        path_of(key): Spec(
+            tuple(entry["shape"]), "float" in entry["dtype"] or "complex" in entry["dtype"]
+        )
+        for key, entry in manifest["leaves"].items()
+        if entry["kind"] != "function"
+    }
+    names = {path_of(key): name for key, name in manifest["nodes"].items()}
+    children = _children(specs)
+    if "classes" in manifest:
+        origins = {
+            path_of(key): Origin(name, modes=tuple(manifest["monitors"].get(key, {}).items()))
+            for key, name in manifest["classes"].items()
+        }
+        for key, length in manifest["chains"].items():
+            origins[path_of(key)] = Origin(is_chain=True, length=length)
+    else:
+        origins = _from_class_names(names, children, manifest.get("decays", []))
+    plain = set(children) - set(names) - set(origins)
+    return _with_unnamed_copies(Outline(specs, origins, plain))
+
+
+def _from_class_names(
+    names: dict[Path, str], children: dict[Path, set[str]], decays: list[Manifest]
+) -> dict[Path, Origin]:
+    """The stages and chains of a manifest that has only the bare names of the classes."""
+    modes: Modes = tuple(
+        (name, mode) for d in decays if d["monitor"] for name, mode in d["monitor"]["metrics"]
+    )
+    origins = {}
+    for path, name in names.items():
+        for package in ("optax", "optax_ranger"):
+            known = schema.REGISTRY.get(f"{package}.{name}")
+            if known and path in children and children[path] <= set(known.fields):
+                origins[path] = Origin(known.name, modes=modes if known.role == "rate" else ())
+    above = {path[:depth] for path in origins for depth in range(len(path) + 1)}
+    for path in above - set(names):
+        members = [(*path, name) for name in children[path]]
+        if all(x[-1].isdecimal() and (x in above or x in names) for x in members):
+            origins[path] = Origin(is_chain=True)
+    return origins

@@ -1,0 +1,132 @@
+"""Which leaf of an old state each leaf of a new one comes from. No value is needed to tell."""
+
+from collections.abc import Mapping
+
+from optax_ranger._core import optax_states
+from optax_ranger._core.trees import Path
+from optax_ranger._state import find, layout, unnamed, weights
+from optax_ranger._state.layout import Entry
+from optax_ranger._state.outline import Outline, Stage
+from optax_ranger._state.pairing import Pairing
+from optax_ranger._state.weights import Copy
+
+
+def _roots(state: Outline) -> dict[Path, Path]:
+    """By owner, the parameters of each optimizer, where the state leaves no doubt."""
+    return {owner: nodes[0] for owner, nodes in find.readings(state).items() if len(nodes) == 1}
+
+
+def _clocks(stages: list[Stage]) -> list[tuple[Stage, str]]:
+    """The fields that tell how many updates were done, from the most to the least reliable."""
+    fields = [(stage, name) for stage in stages for name in stage.leaves]
+    clocks = [(stage, name) for stage, name in fields if stage.schema.fields[name].holds == "clock"]
+    # The count for bias correction is the last resort, since a reset rewinds it.
+    counts = [(x, name) for x, name in fields if (x.schema.role, name) == ("adam", "count")]
+    return sorted(clocks, key=lambda clock: clock[0].schema.role != "rate") + counts
+
+
+class Sources:
+    """The source of each new leaf that has one.
+
+    Attributes:
+        copied: The old leaf for each new one that is stored in the same way.
+        converted: The same for those that must be decoded, or encoded.
+    """
+
+    def __init__(
+        self,
+        old: Outline,
+        new: Outline,
+        old_entries: Mapping[Path, Entry],
+        new_entries: Mapping[Path, Entry],
+    ) -> None:
+        self.old, self.new = unnamed.completed(old, new), new
+        self._old_entries, self._new_entries = old_entries, new_entries
+        self.old_roots, self.new_roots = _roots(self.old), _roots(new)
+        self.pairing = Pairing(self.old, new)
+        self.copied: dict[Path, Path] = {}
+        self.converted: dict[Path, Copy] = {}
+        for path in new.specs:
+            stage = self.old.stage_of(path)
+            if not new.stage_of(path) and (stage is None or stage.path in new.plain):
+                self._copy(path, path)
+        for stage in new.stages.values():
+            for name, rests in stage.leaves.items():
+                for rest in rests:
+                    self._from_partner(stage, name, rest)
+                if stage.schema.fields[name].holds == "clock":
+                    self._from_any_clock(stage, name)
+
+    def _copy(self, path: Path, source: Path) -> None:
+        old, new = self._old_entries.get(source), self._new_entries[path]
+        if old is not None:
+            are_floats = "float" in old["dtype"] and "float" in new["dtype"]
+            if layout.fits(old, new) or (are_floats and old["shape"] == new["shape"]):
+                self.copied.setdefault(path, source)
+
+    def _from_partner(self, stage: Stage, name: str, rest: Path) -> None:
+        field, partner = stage.schema.fields[name], self.pairing.partners.get(stage)
+        old = self.pairing.holders[stage].get(rest) if field.per_parameter else partner
+        old_name = old and old.schema.field_for(stage.schema.meaning(name))
+        if not old or not old_name or field.holds == "setting":
+            return
+        path, source = stage.at(name, rest), old.at(old_name, rest)
+        if source not in self.old.specs or self.old.stage_of(source) is not old:
+            return
+        if name == "monitor_state" and self._watched_otherwise(old, stage, rest):
+            return
+        if self._is_stored_alike((old, old_name, rest), (stage, name, rest)):
+            self._copy(path, source)
+        else:
+            self.converted[path] = old, old_name, rest
+
+    def _is_stored_alike(self, source: Copy, target: Copy) -> bool:
+        (old, old_name, rest), (new, name, _) = source, target
+        was, field = old.schema.fields[old_name], new.schema.fields[name]
+        if was.codec != field.codec:
+            return False
+        # Codes, and copies that are not always in use, go with their own stage's scalars.
+        if (field.codec or field.valid_if) and old is not self.pairing.partners[new]:
+            return False
+        if not field.codec or old.owner not in self.old_roots or new.owner not in self.new_roots:
+            return True
+        before = self._old_entries[self.old_roots[old.owner] + rest]
+        return bool(before["dtype"] == self._new_entries[self.new_roots[new.owner] + rest]["dtype"])
+
+    def _watched_otherwise(self, old: Stage, new: Stage, rest: Path) -> bool:
+        """Whether a monitor's leaf was kept for other metrics, or other modes, than now."""
+        before, now = dict(self.old.origins[old.path].modes), dict(self.new.origins[new.path].modes)
+        if not before:
+            return False
+        watched = self.old.children.get(old.at("monitor_state", ("stall_counts",)), set())
+        before = {name: mode for name, mode in before.items() if name in watched}
+        return before != now if len(rest) == 1 else before.get(rest[1]) != now.get(rest[1])
+
+    def _from_any_clock(self, stage: Stage, name: str) -> None:
+        """Schedules go on where they were, although each optimizer keeps their count elsewhere."""
+        updates = stage.at(name, stage.schema.fields[name].updates_at)
+        if updates in self.copied:
+            return
+        for old, old_name in _clocks(self.pairing.predecessors(stage))[:1]:
+            self._copy(updates, old.at(old_name, old.schema.fields[old_name].updates_at))
+            if old.schema is stage.schema:
+                for rest in stage.leaves[name]:
+                    self._copy(stage.at(name, rest), old.at(old_name, rest))
+
+    def wanted(self) -> dict[Path, Path | None]:
+        """The old leaves to read, each with a new one of its shape to place it like, if any."""
+        found: dict[Path, Path | None] = {}
+        for path, (old, _, rest) in self.converted.items():
+            master = weights.master_of(old, rest)
+            for stage in (old, *([master[0]] if master else [])):
+                for name, field in stage.schema.fields.items():
+                    source = stage.leaf(name, rest)
+                    if source in self.old.specs:
+                        found[source] = path if field.per_parameter else None
+            if old.owner in self.old_roots:
+                found[self.old_roots[old.owner] + rest] = path
+        for holders in self.pairing.holders.values():
+            for old in holders.values():
+                if old.schema.name in optax_states.PROOF_OF_ROLE:
+                    found.setdefault(old.at("count"), None)
+        return found | {source: path for path, source in self.copied.items()}
