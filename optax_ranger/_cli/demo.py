@@ -1,29 +1,30 @@
-"""`optax-ranger demo`: the same training unbroken, killed and resumed, and badly resumed."""
+"""`optax-ranger demo`: trains without a break, with a kill and a resume, and with a bad resume."""
 
 import itertools
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 from matplotlib.figure import Figure
 
 import optax_ranger as orx
-from optax_ranger._cli import digits
+from optax_ranger._cli import digits, terminal
 from optax_ranger._cli.plot import series
 from optax_ranger._run.history import Row
 
-# The saves that can be the last before this step all lie inside an epoch.
+# Whichever checkpoint is the last before this step, it lies in the middle of an epoch.
 _KILLED_AT = 790
 _KILL = getattr(signal, "SIGKILL", signal.SIGTERM)  # On Windows, os.kill is always final.
-_STYLES: dict[str, dict[str, Any]] = {
+_STYLES: dict[str, dict[str, object]] = {
     "unbroken": {"color": "tab:blue", "linewidth": 4, "alpha": 0.4},
     "killed and resumed": {"color": "black", "linewidth": 1.2, "linestyle": "--"},
-    "from the weights alone": {"color": "tab:red", "linewidth": 1.2},
+    "resumed unshuffled": {"color": "tab:red", "linewidth": 1.2},
 }
 
 
@@ -44,11 +45,11 @@ def _train_until_killed(directory: str, optimizer: str) -> None:
     digits.train(directory, digits.create_state(optimizer), after_step=after_step)
 
 
-def _bits(state: Any) -> list[bytes]:
+def _bits(state: object) -> list[bytes]:
     return [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(state)]
 
 
-def _smoothed(rows: list[Row], name: str, width: int = 20) -> tuple[Any, Any]:
+def _smoothed(rows: list[Row], name: str, width: int = 50) -> tuple[list[int], np.ndarray]:
     steps, values = series(rows, name)
     return steps[width - 1 :], np.convolve(values, np.ones(width) / width, "valid")
 
@@ -56,7 +57,7 @@ def _smoothed(rows: list[Row], name: str, width: int = 20) -> tuple[Any, Any]:
 def _draw(histories: dict[str, list[Row]], resumed_from: int, title: str, path: Path) -> None:
     figure = Figure(figsize=(11, 6.5), layout="constrained")
     panels = {
-        "loss": "training loss, mean of 20 steps",
+        "loss": "training loss, mean of 50 steps",
         "val_loss": "validation loss",
         "val_accuracy": "validation accuracy",
         "learning_rate": "learning rate",
@@ -64,30 +65,31 @@ def _draw(histories: dict[str, list[Row]], resumed_from: int, title: str, path: 
     for axes, (name, label) in zip(figure.subplots(2, 2).flat, panels.items(), strict=True):
         for way, rows in histories.items():
             points = _smoothed(rows, name) if name == "loss" else series(rows, name)
-            axes.plot(*points, label=way, **_STYLES[way])
+            axes.plot(*points, label=way)[0].set(**_STYLES[way])
         axes.axvline(resumed_from, color="gray", linestyle=":", label="the checkpoint")
         axes.set(title=label, xlabel="step", yscale="log" if "loss" in name else "linear")
-        if name == "val_accuracy":
-            axes.set_ylim(0.9, 1)
         axes.grid(alpha=0.25)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.suptitle(title)
     figure.savefig(path, dpi=100)
 
 
-def _report(runs: dict[str, orx.Run], histories: dict[str, list[Row]]) -> None:
+def _report(runs: dict[str, orx.Run], histories: dict[str, list[Row]], resumed_from: int) -> None:
     held_out = digits.load_data()[2]
-    print(f"\n{'':24}{'held-out accuracy':19}decays (step and cause)")
+    print(f"\n{'':20}{'test accuracy':15}{'lowest validation':19}decays (step and cause)")
     for way, done in runs.items():
         accuracy = float(digits.evaluate(orx.slow_params(done.state), held_out)["accuracy"])
+        later = [row for row in histories[way] if row["step"] > resumed_from]
+        lowest = min(series(later, "val_accuracy")[1])
         decays = zip(*series(histories[way], "decay"), strict=True)
         told = ", ".join(f"{step} {cause}" for step, cause in decays) or "none"
-        print(f"{way:24}{accuracy:<19.1%}{told}")
+        print(f"{way:20}{accuracy:<15.1%}{lowest:<19.1%}{told}")
+    print(f"The lowest validation accuracy is that after step {resumed_from}.")
 
 
 def run(optimizer: str, directory: str) -> int:
-    """Returns 1 unless the resumed run equals the unbroken one in every bit."""
-    # On a GPU, the same bits need deterministic operations, and the child needs memory too.
+    """Returns 1 unless the resumed run equals the unbroken one bit for bit."""
+    # On a GPU, bitwise reproducibility needs deterministic kernels, and the child needs memory.
     os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_deterministic_ops=true"
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     folder = _new_folder(Path(directory), optimizer)
@@ -102,24 +104,29 @@ def run(optimizer: str, directory: str) -> int:
     if abs(child.returncode) != _KILL or step is None:
         print(f"The child failed before it was killed, with status {child.returncode}.")
         return 1
-    weights = orx.load(folder / "resumed", fresh).params
+    shutil.copytree(folder / "resumed", folder / "unshuffled")
     epoch, batch = divmod(step, digits.STEPS_PER_EPOCH)
     print(f"   Resuming from step {step}, after {batch} batches of epoch {epoch + 1}.", flush=True)
     resumed = digits.train(folder / "resumed", fresh)
 
-    print("3. Resuming from the same weights alone, with a fresh optimizer.", flush=True)
-    alone = digits.train(
-        folder / "weights-only", fresh.replace(params=weights), digits.STEPS - step
-    )
+    print("3. Resuming from the same checkpoint, with data that is no longer shuffled.", flush=True)
+    try:
+        digits.train(folder / "unshuffled", fresh, shuffle=False)
+    except orx.CheckpointMismatch as refusal:
+        terminal.write(*textwrap.indent(f"Run refuses: {refusal}", "   ").split("\n"))
+    else:
+        print("   Run did not notice the change.")
+        return 1
+    print("   Training on anyway, as a loop without that check would.", flush=True)
+    unshuffled = digits.train(folder / "unshuffled", fresh, shuffle=False, allow_changes=["data"])
 
-    runs = dict(zip(_STYLES, (unbroken, resumed, alone), strict=True))
-    after = [row | {"step": row["step"] + step} for row in alone.history]
-    histories = dict(zip(runs, (unbroken.history, resumed.history, after), strict=True))
-    _report(runs, histories)
+    runs = dict(zip(_STYLES, (unbroken, resumed, unshuffled), strict=True))
+    histories = {way: list(done.history) for way, done in runs.items()}
+    _report(runs, histories, step)
     same = _bits(resumed.state) == _bits(unbroken.state) and resumed.history == unbroken.history
     print(f"\nThe resumed run and the unbroken one agree in every bit: {'yes' if same else 'NO'}")
     _draw(histories, step, f"{optimizer} on scikit-learn's digits", folder / "curves.png")
-    print(f"Curves: {folder / 'curves.png'}")
+    terminal.write(f"Curves: {folder / 'curves.png'}")
     return int(not same)
 
 

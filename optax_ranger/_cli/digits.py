@@ -1,13 +1,15 @@
-"""Training a Flax model on scikit-learn's digits so that it can be stopped anywhere.
+"""The demo's training code: a Flax model on scikit-learn's digits.
 
-This is the example to copy. Call `train` again with the same folder and it goes on where it was.
+Calling `train` again with the same folder continues from the latest checkpoint.
 """
 
-from collections.abc import Callable
-from typing import Any
+import os
+from collections.abc import Callable, Sequence
+from typing import cast
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from flax.training.train_state import TrainState
@@ -15,9 +17,15 @@ from sklearn.datasets import load_digits
 
 import optax_ranger as orx
 
-BATCH_SIZE, EPOCHS, STEPS_PER_EPOCH = 32, 30, 40
+BATCH_SIZE, EPOCHS, STEPS_PER_EPOCH = 4, 4, 320
 STEPS = EPOCHS * STEPS_PER_EPOCH
-OPTIMIZERS: dict[str, Any] = {"ranger": orx.ranger, "lamb": orx.lamb, "radam": orx.radam}
+OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
+    "ranger": orx.ranger,
+    "lamb": orx.lamb,
+    "radam": orx.radam,
+}
+
+Examples = dict[str, np.ndarray]
 
 
 class Model(nn.Module):
@@ -30,22 +38,22 @@ class Model(nn.Module):
         return nn.Dense(10)(x)
 
 
-def load_data() -> list[dict[str, np.ndarray]]:
-    """The digits for training, for validation, and held out for the final score."""
+def load_data() -> list[Examples]:
+    """Returns the training, validation and test sets, sorted by class as many are on disk."""
     images, labels = load_digits(return_X_y=True)
     order = np.random.RandomState(0).permutation(len(labels))
     cut = BATCH_SIZE * STEPS_PER_EPOCH
-    return [
-        {"x": (images[part] / 16).astype(np.float32), "y": labels[part]}
-        for part in np.split(order, [cut, cut + 250])
-    ]
+    parts = (
+        part[labels[part].argsort(kind="stable")] for part in np.split(order, [cut, cut + 250])
+    )
+    return [{"x": (images[part] / 16).astype(np.float32), "y": labels[part]} for part in parts]
 
 
 def create_state(optimizer: str) -> TrainState:
-    """A fresh state. The settings live here, in the code; a checkpoint holds only progress."""
+    """Creates the initial state. The settings are in the code; a checkpoint holds only progress."""
     decay = orx.LRDecay(
         0.5,
-        when=[orx.OnStall(4), orx.OnEpochEnd(start=27)],
+        when=[orx.OnStall(3), orx.OnEpochEnd(start=3)],
         monitor=orx.StallMonitor({"loss": "min", "accuracy": "max"}),
     )
     schedule = orx.warmup_linear_decay_schedule(1e-2, total_steps=STEPS, end_value=1e-3)
@@ -53,48 +61,53 @@ def create_state(optimizer: str) -> TrainState:
         optax.clip_by_global_norm(1.0), OPTIMIZERS[optimizer](schedule, lr_decay=decay)
     )
     params = Model().init(jax.random.key(0), np.zeros((1, 64), np.float32))["params"]
-    return TrainState.create(apply_fn=Model().apply, params=params, tx=tx)
+    state: TrainState = TrainState.create(apply_fn=Model().apply, params=params, tx=tx)  # type: ignore[no-untyped-call]
+    return state
 
 
-def cross_entropy(logits: Any, batch: Any) -> jax.Array:
-    """The mean loss over a batch."""
-    return optax.softmax_cross_entropy_with_integer_labels(logits, batch["y"]).mean()
+def cross_entropy(logits: jax.Array, batch: Examples) -> jax.Array:
+    """Returns the mean loss over a batch."""
+    return jnp.mean(optax.softmax_cross_entropy_with_integer_labels(logits, batch["y"]))
 
 
 @jax.jit
-def train_step(state: TrainState, batch: Any, key: jax.Array) -> tuple[TrainState, jax.Array]:
-    """One update. All that it depends on is in its arguments."""
+def train_step(state: TrainState, batch: Examples, key: jax.Array) -> tuple[TrainState, jax.Array]:
+    """Makes one update. It depends only on its arguments."""
 
-    def loss_of(params: Any) -> jax.Array:
+    def loss_of(params: optax.Params) -> jax.Array:
         logits = state.apply_fn({"params": params}, batch["x"], train=True, rngs={"dropout": key})
         return cross_entropy(logits, batch)
 
     loss, grads = jax.value_and_grad(loss_of)(state.params)
-    return state.apply_gradients(grads=grads), loss
+    return state.apply_gradients(grads=grads), loss  # type: ignore[no-untyped-call]
 
 
 @jax.jit
-def evaluate(params: Any, data: Any) -> dict[str, jax.Array]:
-    """Loss and accuracy, without dropout."""
-    logits: Any = Model().apply({"params": params}, data["x"])
+def evaluate(params: optax.Params, data: Examples) -> dict[str, jax.Array]:
+    """Returns the loss and the accuracy, without dropout."""
+    logits = cast(jax.Array, Model().apply({"params": params}, data["x"]))
     accuracy = (logits.argmax(-1) == data["y"]).mean()
     return {"loss": cross_entropy(logits, data), "accuracy": accuracy}
 
 
 def train(
-    directory: Any,
+    directory: str | os.PathLike[str],
     state: TrainState,
-    steps: int = STEPS,
+    *,
+    shuffle: bool = True,
+    allow_changes: Sequence[str] = (),
     after_step: Callable[[int], None] = lambda step: None,
 ) -> orx.Run:
-    """Trains for `steps` in all, starting from the newest checkpoint in `directory` if any."""
+    """Trains to the end, starting from the latest checkpoint in `directory` if there is one."""
     training, validation, _ = load_data()
-    batches = orx.Batches(training, BATCH_SIZE)
-    with orx.Run(directory, state, batches, steps=steps, save_every=50) as run:
+    batches = orx.Batches(training, BATCH_SIZE, shuffle=shuffle)
+    with orx.Run(
+        directory, state, batches, steps=STEPS, save_every=250, allow_changes=allow_changes
+    ) as run:
         for batch in run:
             run.state, loss = train_step(run.state, batch, run.key)
             run.log(loss=loss)
-            if run.step % 25 == 0:
+            if run.step % 50 == 0:
                 run.validate(evaluate(orx.slow_params(run.state), validation))
             after_step(run.step)
     return run

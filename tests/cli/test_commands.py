@@ -97,6 +97,9 @@ def test_the_demo_agrees_in_every_bit_and_spares_an_earlier_one(tmp_path):
     assert "agree in every bit: yes" in out
     row = next(line for line in out.splitlines() if line.startswith("killed and resumed"))
     assert float(row.split()[3].rstrip("%")) >= 90
-    assert "stall" in row
+    assert "epoch end" in row
+    assert "data.shuffle: true -> false" in out
+    unshuffled = next(line for line in out.splitlines() if line.startswith("resumed unshuffled"))
+    assert float(unshuffled.split()[3].rstrip("%")) < float(row.split()[4].rstrip("%")) - 10
     assert imread(earlier.with_name("ranger-2") / "curves.png").std() > 0.05
     assert list(earlier.iterdir()) == []
