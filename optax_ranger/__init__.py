@@ -23,9 +23,11 @@ from optax_ranger._run.data.batches import Batches
 from optax_ranger._run.run import Run
 from optax_ranger._run.tensorboard import TensorBoard
 from optax_ranger._state.carry import carry_over
+from optax_ranger._state.diagnostics import diagnostics
 from optax_ranger._state.evaluation import slow_params, smoothed_params
 from optax_ranger._state.sharding import init_sharded
 from optax_ranger._transforms.centralize import centralize_gradients
+from optax_ranger._transforms.diagnostics import with_diagnostics
 from optax_ranger._transforms.lamb import scale_by_lamb
 from optax_ranger._transforms.lookahead import lookahead
 from optax_ranger._transforms.master import with_master_weights
@@ -33,6 +35,7 @@ from optax_ranger._transforms.radam import scale_by_radam
 from optax_ranger._transforms.rows import RowGradient
 from optax_ranger._transforms.smoothing import smooth_params
 from optax_ranger._transforms.sparse import scatter_rows
+from optax_ranger._transforms.spikes import skip_spikes
 from optax_ranger._version import __version__
 
 __all__ = [
@@ -56,6 +59,7 @@ __all__ = [
     "centralize_gradients",
     "compat",
     "count_tokens",
+    "diagnostics",
     "end_epoch",
     "exclude",
     "init_sharded",
@@ -74,11 +78,13 @@ __all__ = [
     "scale_by_lr_decay",
     "scale_by_radam",
     "scatter_rows",
+    "skip_spikes",
     "slow_params",
     "smooth_params",
     "smoothed_params",
     "status",
     "warmup_linear_decay_schedule",
+    "with_diagnostics",
     "with_learning_rate",
     "with_master_weights",
 ]

@@ -1,0 +1,153 @@
+"""Two rewrites of any optimizer's step that keep XLA from storing a copy of the weights.
+
+A wrapper sees only the updates and the new state, and using them once more is enough to undo the
+fusion of the whole step. So we trace the step, and run its operations again with small changes.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.extend import core
+from jax.extend.core.primitives import jit_p
+
+from optax_ranger._core.trees import Leaf
+
+_Result = TypeVar("_Result")
+_State = TypeVar("_State")
+
+# Operations that are worth computing twice, because they fuse into whatever reads them.
+_ELEMENTWISE = frozenset(
+    "abs add broadcast_in_dim convert_element_type custom_jvp_call div integer_pow "  # noqa: SIM905
+    "max min mul neg pvary reduce_precision reshard rsqrt select_n sign sqrt square sub".split()
+)
+
+
+@dataclasses.dataclass(eq=False)
+class _Slot:
+    """One value of the traced step."""
+
+    value: Leaf = None
+    source: "_Operation | None" = None
+
+
+class _Operation(NamedTuple):
+    equation: core.JaxprEqn
+    inputs: list[_Slot]
+    outputs: list[_Slot]
+
+    def __call__(self, values: Sequence[jax.Array]) -> list[jax.Array]:
+        primitive = self.equation.primitive
+        with self.equation.ctx.manager:
+            found = primitive.bind(*values, **primitive.get_bind_params(self.equation.params))
+        return list(found) if primitive.multiple_results else [found]
+
+
+def _inline(closed: core.Jaxpr, inputs: list[_Slot], into: list[_Operation]) -> list[_Slot]:
+    """Appends a traced function's operations, without nested `jit`s, and returns its outputs."""
+    jaxpr = getattr(closed, "jaxpr", closed)  # Older releases of JAX wrap it with its constants.
+    known = [*map(_Slot, closed.consts), *inputs]
+    slots = dict(zip([*jaxpr.constvars, *jaxpr.invars], known, strict=True))
+
+    def read(atom: core.Var | core.Literal) -> _Slot:
+        return _Slot(atom.val) if isinstance(atom, core.Literal) else slots[atom]
+
+    for equation in jaxpr.eqns:
+        operands = list(map(read, equation.invars))
+        if equation.primitive is jit_p:
+            outputs = _inline(equation.params["jaxpr"], operands, into)
+        else:
+            into.append(_Operation(equation, operands, outputs := []))
+            outputs += [_Slot(source=into[-1]) for _ in equation.outvars]
+        slots.update(zip(equation.outvars, outputs, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def _trace(step: Callable[[], object]) -> tuple[list[_Operation], tuple[object, object]]:
+    """The operations of `step`, and the pair that it returns with a `_Slot` for each leaf."""
+    closed, shapes = jax.make_jaxpr(step, return_shape=True)()
+    operations: list[_Operation] = []
+    outputs = _inline(closed, [], operations)
+    return operations, jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+
+def _run(operations: list[_Operation], finish: Callable[[_Slot], None] = lambda _: None) -> None:
+    for operation in operations:
+        values = operation([slot.value for slot in operation.inputs])
+        for slot, value in zip(operation.outputs, values, strict=True):
+            slot.value = value
+            finish(slot)
+
+
+def step_if(
+    accept: jax.Array, step: Callable[[], tuple[_Result, _State]], state: _State
+) -> tuple[_Result, _State]:
+    """What `step()` returns if `accept`; otherwise an arbitrary result, and `state` as it was.
+
+    `lax.cond` would store the updates, and on a GPU send its predicate to the host. A select
+    after the step is worse: the updates are made from the unselected moments, which XLA then keeps
+    beside the old ones, for three times the weights with Adam. So each leaf of the state is
+    selected where the step computes it, and the rest of the step reads the selected value.
+    """
+    operations, (result, new_state) = _trace(step)
+    pairs = zip(jax.tree.leaves(new_state), jax.tree.leaves(state), strict=True)
+    early = {slot: old for slot, old in pairs if slot.source}
+
+    def select(slot: _Slot, old: jax.Array) -> jax.Array:
+        new = jnp.asarray(slot.value)
+        return jnp.where(accept, new, jnp.asarray(old, new.dtype))
+
+    def finish(slot: _Slot) -> None:
+        if slot in early:
+            slot.value = select(slot, early[slot])
+
+    def chosen(slot: _Slot, old: jax.Array) -> Leaf:
+        # Still to select are inputs, constants, and a value that is returned in several places.
+        return slot.value if early.get(slot) is old else select(slot, old)
+
+    _run(operations, finish)
+    return jax.tree.map(lambda slot: slot.value, result), jax.tree.map(chosen, new_state, state)
+
+
+class Step:
+    """An optimizer's step whose updates can be read twice without being stored.
+
+    XLA's CPU backend stores an update that has two readers, such as `apply_updates` and a norm,
+    and copies a parameter that is read beside the kernel that replaces it. So on a CPU the last
+    elementwise operations run once for each reader, and wait for a scalar `after`, which must not
+    be negative. Other backends read an array once for both uses, and see no change.
+
+    Attributes:
+        state: The new state.
+    """
+
+    def __init__(self, step: Callable[[], tuple[optax.Updates, optax.OptState]]) -> None:
+        operations, (self._updates, state) = _trace(step)
+        _run(operations)
+        self._stored = set(jax.tree.leaves(state))
+        self.state = jax.tree.map(lambda slot: slot.value, state)
+
+    def updates(self, after: jax.Array) -> optax.Updates:
+        """The updates, computed so that XLA cannot tell that two calls give the same."""
+        never = jax.lax.platform_dependent(
+            after, cpu=lambda x: x < 0, default=lambda x: jnp.zeros_like(x, bool)
+        )
+
+        @functools.cache
+        def again(slot: _Slot) -> Leaf:
+            value, source = slot.value, slot.source
+            if not isinstance(value, jax.Array) or value.ndim == 0:
+                return value
+            if (
+                source
+                and slot not in self._stored
+                and source.equation.primitive.name in _ELEMENTWISE
+            ):
+                return source(list(map(again, source.inputs)))[source.outputs.index(slot)]
+            return jnp.where(never, jnp.zeros_like(value), value)
+
+        return jax.tree.map(again, self._updates)
