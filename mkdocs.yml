@@ -6,6 +6,7 @@ nav:
   - index.md
   - optimizers.md
   - learning-rate.md
+  - states.md
   - resuming.md
   - troubleshooting.md
   - Migrating: migrating.md

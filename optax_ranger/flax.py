@@ -1,7 +1,7 @@
 """Flax's `TrainState`, with a few additions. Flax's own class works with everything here too."""
 
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from typing import Self
 
 import optax
 from flax.training import train_state
@@ -12,7 +12,7 @@ from optax_ranger._state.evaluation import slow_params
 __all__ = ["TrainState"]
 
 
-class TrainState(train_state.TrainState):
+class TrainState(train_state.TrainState):  # type: ignore[no-untyped-call]
     """A `TrainState` that passes extra arguments to the optimizer, and reads its state.
 
     Examples:
@@ -24,7 +24,11 @@ class TrainState(train_state.TrainState):
     """
 
     def apply_gradients(
-        self, *, grads: Any, extra_args: Mapping[str, Any] | None = None, **fields: Any
+        self,
+        *,
+        grads: optax.Updates,
+        extra_args: Mapping[str, object] | None = None,
+        **fields: object,
     ) -> Self:
         """Takes one step.
 
@@ -38,10 +42,11 @@ class TrainState(train_state.TrainState):
             tx.init, lambda *args: tx.update(*args, **(extra_args or {}))
         )
         fields = {"tx": self.tx, **fields}
-        return train_state.TrainState.apply_gradients(self.replace(tx=bound), grads=grads, **fields)
+        step: Callable[..., Self] = train_state.TrainState.apply_gradients
+        return step(self.replace(tx=bound), grads=grads, **fields)
 
     @property
-    def slow_params(self) -> Any:
+    def slow_params(self) -> optax.Params:
         """The weights to evaluate; see `optax_ranger.slow_params`."""
         return slow_params(self)
 

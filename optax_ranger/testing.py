@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TypeVar
 
 import chex
 import jax
@@ -10,32 +10,33 @@ import numpy as np
 
 from optax_ranger._checkpoint.api import load, save
 from optax_ranger._core import checks, trees
+from optax_ranger._core.trees import PyTree
 from optax_ranger._state import layout
 
 __all__ = ["assert_resume_equivalent"]
 
+Input = TypeVar("Input")
 
-def _copy(state: Any) -> Any:
+
+def _copy(state: PyTree) -> PyTree:
     """A state with its own buffers and NNX objects, since a step may donate or change them."""
-    if any(map(trees.is_nnx_object, jax.tree.leaves(state, trees.is_nnx_object))):
-        state = jax.tree.map(
-            lambda x: trees.nnx().clone(x) if trees.is_nnx_object(x) else x,
-            state,
-            is_leaf=trees.is_nnx_object,
-        )
+    state = jax.tree.map(
+        lambda x: trees.nnx().clone(x) if trees.is_mutable(x) else x,
+        state,
+        is_leaf=trees.is_mutable,
+    )
     leaves = layout.leaves(state).items()
     copies = {k: x.copy() if isinstance(x, jax.Array | np.ndarray) else x for k, x in leaves}
     return layout.rebuild(state, copies)
 
 
-def _on_host(state: Any) -> dict[str, np.ndarray]:
-    def host(leaf: Any) -> np.ndarray:
-        is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(
-            leaf.dtype, jax.dtypes.prng_key
-        )
-        return np.array(jax.random.key_data(leaf) if is_key else leaf)
-
-    return {layout.show(key): host(leaf) for key, leaf in layout.leaves(state).items()}
+def _on_host(state: PyTree) -> dict[str, np.ndarray]:
+    found = {}
+    for key, leaf in layout.leaves(state).items():
+        kind = layout.describe(key, leaf)["kind"]
+        if kind != "function":
+            found[layout.show(key)] = np.array(jax.random.key_data(leaf) if kind == "key" else leaf)
+    return found
 
 
 def _compare(actual: dict[str, np.ndarray], expected: dict[str, np.ndarray], when: str) -> None:
@@ -50,13 +51,13 @@ def _compare(actual: dict[str, np.ndarray], expected: dict[str, np.ndarray], whe
 
 
 def assert_resume_equivalent(
-    step_fn: Callable[[Any, Any], Any],
-    state: Any,
-    inputs: Iterable[Any],
+    step_fn: Callable[[PyTree, Input], PyTree],
+    state: PyTree,
+    inputs: Iterable[Input],
     *,
     at: int | Iterable[int] | None = None,
 ) -> None:
-    """Asserts that saving and restoring in the middle of training changes no bit.
+    """Asserts that saving and restoring in the middle of training is bitwise reproducible.
 
     It runs `state = step_fn(state, x)` over `inputs`. Then, for each number of steps in `at`, it
     restores that step's Orbax checkpoint into a fresh state and runs on, comparing every step. So

@@ -3,6 +3,7 @@ import itertools
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import nnx
 
 from benchmarks import toy
 from optax_ranger import testing
@@ -52,3 +53,13 @@ def test_values_are_compared_by_their_bytes():
 def test_a_check_that_would_test_nothing_is_refused(inputs, at):
     with pytest.raises(ValueError, match="at"):
         assert_resume_equivalent(lambda state, x: state, 0, inputs, at=at)
+
+
+def test_functions_and_bare_variables_may_be_part_of_the_state():
+    def apply(state, x):
+        state["total"][...] += state["activation"](x)
+        return state
+
+    state = {"activation": jax.nn.relu, "total": nnx.Variable(jnp.zeros(()))}
+    assert_resume_equivalent(apply, state, [1.0, 2.0], at=[1])
+    assert state["total"][...] == 0

@@ -28,9 +28,19 @@ def is_nnx_object(node: object) -> bool:
     return module is not None and isinstance(node, module.Pytree)
 
 
+def is_mutable(node: object) -> bool:
+    """Whether `node` is one of NNX's objects or variables, which are changed in place."""
+    return is_nnx_object(node) or is_variable(node)
+
+
 def unwrap(node: PyTree) -> PyTree:
     """The value in an `nnx.Variable`; anything else as it is."""
     return node.get_raw_value() if is_variable(node) else node
+
+
+def read(leaf: Leaf) -> Leaf:
+    """The array in a `jax.Ref`, which NNX's variables can hold; anything else as it is."""
+    return leaf[...] if isinstance(leaf, jax.Ref) else leaf
 
 
 def as_pytree(state: PyTree) -> PyTree:

@@ -27,7 +27,9 @@ def plain(state: RateState) -> RateState:
     """`state` without NNX's wrappers."""
     if not trees.is_variable(state.decay_scale):
         return state
-    unwrapped: RateState = jax.tree.map(trees.unwrap, state, is_leaf=trees.is_variable)
+    unwrapped: RateState = jax.tree.map(
+        lambda x: trees.read(trees.unwrap(x)), state, is_leaf=trees.is_variable
+    )
     return unwrapped
 
 

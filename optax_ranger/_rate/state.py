@@ -41,7 +41,9 @@ class RateSettings:
         return self.decay.when if self.decay else ()
 
 
-serialization.register_serialization_state(RateSettings, lambda _: {}, lambda kept, _: kept)
+serialization.register_serialization_state(  # type: ignore[no-untyped-call]
+    RateSettings, lambda _: {}, lambda kept, _: kept
+)
 
 
 @schema.state(

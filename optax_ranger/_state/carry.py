@@ -129,7 +129,7 @@ class _Transfer:
             if flag and len(missing) == len(rests):
                 self._start_fresh(stage, flag)
                 continue
-            if flag and (path := stage.at(*flag)) not in self.taken:
+            if flag and (path := stage.at(flag[0])) not in self.taken:
                 # The old state had no such flag, because its copy was always in use.
                 self._put(path, jnp.ones_like(self._fresh[path]))
                 self.taken.add(path)

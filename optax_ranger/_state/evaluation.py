@@ -38,14 +38,16 @@ def _overlay(who: str, which: schema.Weights, state: PyTree, params: PyTree) -> 
     if trees.is_nnx_object(params):
         filters = [optimizer.wrt for optimizer in _nnx_objects(state, "Optimizer").values()]
         params = trees.nnx().state(params, filters[0] if len(filters) == 1 else trees.nnx().Param)
-    values = dict(trees.leaves_with_paths(params))
+    values = {path: trees.read(leaf) for path, leaf in trees.leaves_with_paths(params)}
     shapes = {path: getattr(leaf, "shape", ()) for path, leaf in values.items()}
     copies = weights.copies(who, found, which, shapes, starts)
     leaves = dict(trees.leaves_with_paths(trees.as_pytree(state))) if copies else {}
     for path, copy in copies.items():
         param = values[path]
         if is_trained(param):
-            reader = weights.Reader(leaves.__getitem__, lambda *_, param=param: param)
+            reader = weights.Reader(
+                lambda at: trees.read(leaves[at]), lambda *_, param=param: param
+            )
             values[path] = cast(reader.value(copy, param), dtype_of(param))
     return jax.tree.unflatten(jax.tree.structure(params), values.values())
 
@@ -102,5 +104,7 @@ def smoothed_params(state: PyTree, params: optax.Params | None = None) -> optax.
         raise ValueError("This state holds no average: end the chain with smooth_params().")
     if params is None and len(averages) == 1:
         average = trees.node_at(state, averages[0])
-        return jax.tree.map(trees.unwrap, average, is_leaf=trees.is_variable)
+        return jax.tree.map(
+            lambda x: trees.read(trees.unwrap(x)), average, is_leaf=trees.is_variable
+        )
     return _overlay("smoothed_params", "smoothed", state, params)

@@ -14,10 +14,6 @@ from optax_ranger._state.outline import Outline, Parameter
 _PARAMS = "params"  # Flax's name for them, which settles a tie
 
 
-class UnclearParameters(ValueError):
-    """The state holds no parameters, or several nodes that could be them."""
-
-
 def stages(state: PyTree, role: str) -> dict[Path, PyTree]:
     """The nodes with this role by path: NamedTuples in a live state, dicts in a loaded one."""
     found = outline.of_stages(state).stages
@@ -27,9 +23,10 @@ def stages(state: PyTree, role: str) -> dict[Path, PyTree]:
 def _user_nodes(state: Outline) -> list[Path]:
     """The nodes and leaves that hold nothing of an optimizer, and are not part of one."""
     above = {path[:depth] for path in state.stages for depth in range(len(path) + 1)}
-    nodes, pending = [], [()]
+    nodes: list[Path] = []
+    pending: list[Path] = [()]
     while pending:
-        path: Path = pending.pop()
+        path = pending.pop()
         if path not in above:
             nodes.append(path)
         # What a chain's member holds is the state of a transformation that we do not know.
@@ -53,7 +50,7 @@ def _has(state: Outline, node: Path, held: set[Parameter]) -> bool:
 def readings(state: Outline) -> dict[Path, list[Path]]:
     """For each optimizer that has moments, by owner, the nodes that can be its parameters."""
     held: dict[Path, set[Parameter]] = {}
-    homes = {}
+    homes: dict[Path, Path] = {}
     for stage in state.stages.values():
         if stage.held:
             held.setdefault(stage.owner, set()).update(stage.held)
@@ -73,6 +70,8 @@ def readings(state: Outline) -> dict[Path, list[Path]]:
             if all(nearness(x, node) <= nearness(owner, node) for x in held if node in fitting[x])
         ] or candidates
         named = [node for node in own if node[-1:] == (_PARAMS,)]
+        beside = [node for node in named if trees.is_within(homes[owner], node[:-1])]
+        named = [max(beside, key=len)] if beside else named
         found[owner] = named if len(named) == 1 else own
     return found
 
@@ -111,13 +110,13 @@ def parameters(state: Outline, at: str | None = None, remedy: str = "pass at=PAT
     if len(found) == 1:
         return found[0]
     if not found:
-        raise UnclearParameters(f"This state holds no parameters that can be told apart: {remedy}.")
+        raise ValueError(f"This state holds no parameters that can be told apart: {remedy}.")
     unclear = f"The parameters could be any of {', '.join(map(trees.show, found))}"
     # (params, opt_state, ...) is the order that the documentation has always shown.
     if found[0][:1] == ("0",) and {path[:1] for path in state.stages} == {("1",)}:
         warnings.warn(f"{unclear}. Taking the first; to be sure, {remedy}.", stacklevel=4)
         return ("0",)
-    raise UnclearParameters(f"{unclear}: {remedy}.")
+    raise ValueError(f"{unclear}: {remedy}.")
 
 
 def roots(state: Outline, root: Path) -> dict[Path, Path]:

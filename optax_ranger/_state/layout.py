@@ -51,7 +51,7 @@ def nest(
         origin = origins.get(path) if origins else None
         return LoadedDict((), origin) if origin or path in integer_keys else {}
 
-    nodes = {(): new_node(())}
+    nodes: dict[Path, PyTree] = {(): new_node(())}
     for path, value in items:
         if not path:
             return value
@@ -90,7 +90,7 @@ def leaves(state: PyTree) -> dict[str, Leaf]:
         key = key_of(path)
         if key in table:
             raise ValueError(f"state has two leaves at {trees.show(path)}; rename one.")
-        table[key] = leaf
+        table[key] = trees.read(leaf)
     return table
 
 
@@ -130,25 +130,28 @@ def structure(state: PyTree) -> Structure:
     }
 
 
+def _restored(old: Leaf, value: Leaf) -> Leaf:
+    if isinstance(old, jax.Ref):
+        old[...] = value
+    return old if isinstance(old, jax.Ref) or outline.is_function(old) else value
+
+
 def rebuild(like: PyTree, values: Mapping[str, Leaf]) -> PyTree:
     """`like` with the leaves `values`, in its order. It keeps its functions and NNX identities."""
     old_leaves, treedef = jax.tree.flatten(trees.as_pytree(like))
     pairs = zip(old_leaves, values.values(), strict=True)
-    new = treedef.unflatten(old if outline.is_function(old) else leaf for old, leaf in pairs)
-
-    def is_mutable(node: object) -> bool:
-        return trees.is_nnx_object(node) or trees.is_variable(node)
+    new = jax.tree.unflatten(treedef, [_restored(old, value) for old, value in pairs])
 
     def in_place(old: PyTree, restored: PyTree) -> PyTree:
         if trees.is_nnx_object(old):
             trees.nnx().update(old, trees.nnx().state(restored))
         elif trees.is_variable(old):
-            trees.nnx().update(old, trees.unwrap(restored))
+            trees.nnx().update(old, restored)
         else:
             return restored
         return old
 
-    return jax.tree.map(in_place, like, new, is_leaf=is_mutable)
+    return jax.tree.map(in_place, like, new, is_leaf=trees.is_mutable)
 
 
 def placement(like: Leaf) -> jax.sharding.Sharding | None:
@@ -162,9 +165,8 @@ def _function_name(function: object) -> str:
     """The package and the qualified name. The module is left out, since releases move code."""
     if isinstance(function, functools.partial):
         return _function_name(function.func)
-    named = function if hasattr(function, "__qualname__") else type(function)
-    package = str(getattr(named, "__module__", "")).partition(".")[0]
-    name = str(getattr(named, "__qualname__", ""))
+    package = str(getattr(function, "__module__", "")).partition(".")[0]
+    name = str(getattr(function, "__qualname__", None) or getattr(function, "__name__", ""))
     # A script's functions have another module when it is imported than when it is run.
     return f"{package}.{name}" if package in ("jax", "flax", "equinox") else name
 
@@ -214,7 +216,7 @@ def fits(saved: Entry, wanted: Entry) -> bool:
     if saved["shape"] != wanted["shape"]:
         return False
     if "function" in (saved["kind"], wanted["kind"]):
-        return saved["kind"] == wanted["kind"] and saved["value"] == wanted["value"]
+        return all(saved.get(name) == wanted.get(name) for name in ("kind", "value"))
     if saved["kind"] == "array" and wanted["kind"] not in ("array", "key"):
         # The template is as it was before the first step, where jit made it a JAX array.
         if jax.dtypes.canonicalize_dtype(saved["dtype"]).name != saved["dtype"]:

@@ -31,6 +31,9 @@ class Origin(NamedTuple):
     stateless: tuple[tuple[Path, "Origin"], ...] = ()
 
 
+_About = tuple[tuple[_Name, ...], Origin]
+
+
 def as_integer(name: _Name) -> _Name:
     """The integer that `name` spells, or else `name`."""
     return int(name) if re.fullmatch(r"0|-?[1-9][0-9]*", str(name)) else name
@@ -79,7 +82,7 @@ class LoadedDict(dict[_Name, PyTree]):
         return LoadedDict(self.items(), self.origin)
 
 
-def _flatten(node: LoadedDict) -> tuple[list[tuple[object, PyTree]], object]:
+def _flatten(node: LoadedDict) -> tuple[list[tuple[PyTree, PyTree]], _About]:
     # A chain keeps its order; other keys are sorted, as JAX sorts those of a dict.
     def rank(name: _Name) -> tuple[bool, _Name]:
         name = as_integer(name) if node.origin.is_chain else name
@@ -89,7 +92,7 @@ def _flatten(node: LoadedDict) -> tuple[list[tuple[object, PyTree]], object]:
     return [(jax.tree_util.DictKey(name), node[name]) for name in names], (names, node.origin)
 
 
-def _unflatten(about: tuple[tuple[_Name, ...], Origin], values: Iterable[PyTree]) -> LoadedDict:
+def _unflatten(about: _About, values: Iterable[PyTree]) -> LoadedDict:
     return LoadedDict(zip(about[0], values, strict=True), about[1])
 
 
@@ -102,5 +105,7 @@ def _from_state_dict(node: LoadedDict, saved: Mapping[str, PyTree]) -> LoadedDic
     return LoadedDict(items, node.origin)
 
 
-jax.tree_util.register_pytree_with_keys(LoadedDict, _flatten, _unflatten)  # type: ignore[arg-type]
-serialization.register_serialization_state(LoadedDict, _to_state_dict, _from_state_dict)
+jax.tree_util.register_pytree_with_keys(LoadedDict, _flatten, _unflatten)
+serialization.register_serialization_state(  # type: ignore[no-untyped-call]
+    LoadedDict, _to_state_dict, _from_state_dict
+)

@@ -35,7 +35,7 @@ class Stage:
         owner: The user's names for the optimizer that it is part of, such as ("gen",).
         labels: The names within that optimizer that lead to it, such as a partition's label.
         parent: The nearest stage that wraps it.
-        leaves: By field, the paths within that field of the leaves that no deeper stage has.
+        leaves: By field and path within it, the shape of each leaf that no deeper stage has.
         held: The parameters for which it has a leaf.
     """
 
@@ -44,7 +44,7 @@ class Stage:
     owner: Path
     labels: Path
     parent: "Stage | None"
-    leaves: dict[str, list[Path]] = dataclasses.field(default_factory=dict)
+    leaves: dict[str, dict[Path, Shape]] = dataclasses.field(default_factory=dict)
     held: set[Parameter] = dataclasses.field(default_factory=set)
 
     def at(self, field: str, rest: Path = ()) -> Path:
@@ -93,9 +93,9 @@ class Outline:
         for path, spec in self.specs.items():
             if stage := _nearest(stages, path):
                 name, rest = path[len(stage.path)], path[len(stage.path) + 1 :]
-                # A field that this release does not know is carried like an unknown state.
+                # A field that a later Optax has added starts fresh.
                 if name in stage.schema.fields:
-                    stage.leaves.setdefault(name, []).append(rest)
+                    stage.leaves.setdefault(name, {})[rest] = spec.shape
                     if stage.schema.fields[name].per_parameter:
                         stage.held.add((rest, spec.shape))
         return stages
@@ -131,8 +131,13 @@ def _children(paths: Iterable[Path]) -> dict[Path, set[str]]:
 
 
 def is_function(leaf: object) -> bool:
-    """Whether a leaf is code, as an Equinox model's activation is."""
-    return callable(leaf) and not hasattr(leaf, "shape")
+    """Whether a leaf is code, as an Equinox model's activation is.
+
+    A callable object without a name is not: it may hold values, which would be lost.
+    """
+    if isinstance(leaf, functools.partial):
+        return is_function(leaf.func)
+    return callable(leaf) and hasattr(leaf, "__name__")
 
 
 def _spec(leaf: Leaf) -> Spec:

@@ -36,7 +36,7 @@ def _are_nested(a: Path, b: Path) -> bool:
 
 def _setting(stage: Stage) -> Hashable:
     """What tells two stages of one role apart, other than their order."""
-    return stage.schema.name, stage.parent and stage.parent.schema.role
+    return stage.schema.name, frozenset(x.schema.role for x in (stage, *stage.ancestors()))
 
 
 class Pairing:

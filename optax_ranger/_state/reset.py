@@ -33,4 +33,4 @@ def _reset_fields(condition: jax.Array, found: schema.Schema, old: PyTree, new: 
         name = trees.key_name(key)
         is_reset = found.fields.get(name, schema.INNER).holds in ("memory", "inner")
         values.append(reset_if(condition, value, getattr(new, name)) if is_reset else value)
-    return treedef.unflatten(values)
+    return jax.tree.unflatten(treedef, values)

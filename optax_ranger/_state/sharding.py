@@ -1,7 +1,5 @@
 """An optimizer's first state, placed on the parameters' mesh."""
 
-from typing import Any
-
 import jax
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
@@ -9,14 +7,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 from optax_ranger._core import checks, trees
 
 
-def _beside(params: Any, state: Any) -> Any:
+def _beside(params: optax.Params, state: optax.OptState) -> optax.OptState:
     """`state` on the one device that `params` were put on, if there is one."""
     arrays = [x for x in jax.tree.leaves(params) if isinstance(x, jax.Array)]
     places = {x.sharding for x in arrays if not isinstance(x, jax.core.Tracer) and x.committed}
     return jax.device_put(state, places.pop()) if len(places) == 1 else state
 
 
-def init_sharded(tx: optax.GradientTransformation, params: Any) -> Any:
+def init_sharded(tx: optax.GradientTransformation, params: optax.Params) -> optax.OptState:
     """`tx.init(params)`, with every leaf of the state on the parameters' mesh.
 
     A leaf that mirrors a parameter is sharded like it, as in ZeRO (Rajbhandari et al., 2020,
@@ -47,9 +45,9 @@ def init_sharded(tx: optax.GradientTransformation, params: Any) -> Any:
     meshes = {leaf.sharding.mesh for leaf in placed.values()}
     if len(meshes) > 1:
         raise ValueError(f"params must lie on one mesh, and lie on {len(meshes)}: {meshes}.")
-    replicated = NamedSharding(meshes.pop(), PartitionSpec())
+    replicated = NamedSharding(meshes.pop(), PartitionSpec())  # type: ignore[no-untyped-call]
 
-    def sharding_of(path: trees.Path, leaf: Any) -> Any:
+    def sharding_of(path: trees.Path, leaf: jax.ShapeDtypeStruct) -> NamedSharding:
         mirrored = (placed.get(path[start:]) for start in range(len(path) + 1))
         return next(
             (p.sharding for p in mirrored if p is not None and p.shape == leaf.shape), replicated

@@ -122,9 +122,8 @@ def copies(
             continue
         if starts is not None and stage.owner not in starts:
             continue
-        for rest in stage.leaves.get(name, ()):
+        for rest, shape in stage.leaves.get(name, {}).items():
             path = (starts[stage.owner] if starts else ()) + rest
-            shape = state.specs[stage.at(name, rest)].shape
             if shapes.get(path) != shape:
                 raise ValueError(
                     f"{who}: the optimizer holds {trees.show(rest)} of shape {shape}, "

@@ -76,7 +76,8 @@ class Model:
 
     def judge(self, name, value, sign, delta):
         monitor, best = self.decay.monitor, self.best[name]
-        self.stalled[name] += 1
+        if self.done["updates"] >= monitor.start_after:
+            self.stalled[name] += 1
         if not math.isfinite(value):
             return
         if math.isinf(best):

@@ -32,6 +32,7 @@ def state_of(monitor=None):
         ("min_delta.*blue", lambda: orx.StallMonitor(TWO, min_delta={"blue": 1})),
         ("min_delta", lambda: orx.StallMonitor(TWO, min_delta=[1])),
         ("stop_after", lambda: orx.StallMonitor(stop_after=0)),
+        ("start_after", lambda: orx.StallMonitor(start_after=-1)),
         ("patience", lambda: orx.OnStall(0)),
         ("cooldown", lambda: orx.OnStall(cooldown=-1)),
         ("start", lambda: orx.OnEpochEnd(0)),

@@ -15,6 +15,9 @@ import optax_ranger as orx
 from tests.rate.helpers import start
 from tests.rate.model import Model
 
+# These histories go on after a monitor has asked to stop.
+pytestmark = pytest.mark.filterwarnings("ignore:.* can never decay")
+
 UNITS = ("updates", "tokens", "epochs")
 NAMES = ("loss", "bleu", "accuracy")
 # The direction is the count of updates since the last reset, so a step shows resets too.
@@ -47,6 +50,7 @@ def draw_settings(rng):
         relative=rng.random() < 0.5,
         creep=rng.random() < 0.5,
         stop_after=rng.choice([None, 2, 4]),
+        start_after=rng.choice([0, 0, 6]),
     )
     warmup = None
     if rng.random() < 0.8:
@@ -123,7 +127,9 @@ JITTED = {name: jax.jit(event) for name, event in EAGER.items()}
 JITTED["reset_stalls"] = jax.jit(orx.reset_stalls, static_argnums=1)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 8))]
+)
 def test_jitted_eager_and_restored_runs_agree_with_the_model(seed):
     rng, tx, new_model = set_up(seed)
     update, fresh = jax.jit(tx.update), start(tx)

@@ -144,3 +144,20 @@ def test_metrics_are_compared_in_float64_where_it_is_enabled():
     assert scales(orx.LRDecay(0.5), scores) == [1, 0.5]
     with jax.enable_x64():
         assert scales(orx.LRDecay(0.5), scores) == [1, 1]
+
+
+def test_validations_before_start_after_set_the_best_and_never_stall():
+    tx = sgd(lr_decay=orx.LRDecay(monitor=orx.StallMonitor(start_after=3)))
+    state, seen = start(tx), []
+    for loss in (2.0, 3.0, 4.0, 5.0):
+        state = orx.report_validation(rates(tx, state, 1)[1], loss)
+        seen.append((orx.status(state).stalled["loss"], orx.status(state).scale))
+    assert seen == [(0, 1), (0, 1), (1, 0.5), (2, 0.25)]
+    assert orx.status(state).best == {"loss": 2.0}
+
+
+@pytest.mark.parametrize("trigger", [orx.OnStall(10), orx.OnEpochEnd(None, or_after_stalls=10)])
+def test_a_trigger_that_the_early_stop_forestalls_gets_a_warning(trigger):
+    with pytest.warns(UserWarning, match="can never decay .* stop_after=3"):
+        orx.LRDecay(0.5, trigger, monitor=orx.StallMonitor(stop_after=3))
+    orx.LRDecay(0.5, trigger, monitor=orx.StallMonitor(stop_after=11))

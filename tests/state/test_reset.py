@@ -17,7 +17,7 @@ def resetting(fast, sync_period=2):
     return orx.lookahead(fast, sync_period, 1.0, reset_state=True)
 
 
-def test_inf_bools_and_keys_are_reset_exactly():
+def test_an_unknown_state_is_reset_exactly_but_for_its_keys():
     def init(params):
         return jnp.float32(jnp.inf), jnp.array(False), jax.random.key(0), jnp.float32(0)
 
@@ -27,7 +27,11 @@ def test_inf_bools_and_keys_are_reset_exactly():
     tx = resetting(optax.GradientTransformation(init, update), 3)
     assert run(tx, ones(), ones(2)).state.fast_state[0] == 1
     state = run(tx, ones(), ones(3)).state.fast_state
-    assert jax.tree.all(jax.tree.map(lambda a, b: a.dtype == b.dtype and a == b, state, init(None)))
+    key = jax.random.key(0)
+    for _ in range(3):
+        key = jax.random.split(key)[0]
+    expected = (*init(None)[:2], key, jnp.float32(0))
+    assert jax.tree.all(jax.tree.map(lambda a, b: a.dtype == b.dtype and a == b, state, expected))
 
 
 def test_a_state_that_copies_the_weights_is_reset_to_the_synced_ones():
@@ -117,3 +121,47 @@ def test_reset_optimizer_without_params_reaches_leaves_that_have_no_gradient():
     _, state = jax.jit(tx.update)({"w": ones(), "resting": None, "count": float0}, first.state)
     chex.assert_trees_all_equal_shapes_and_dtypes(state, first.state)
     assert_close(state.direction_state.mu, {"w": 0.1, "resting": 0.0, "count": 0})
+
+
+EVERY_SECOND = orx.LRDecay(1.0, when=[orx.OnUpdate(2, 2)], reset_optimizer=True)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [resetting, lambda tx: orx.with_learning_rate(tx, -1.0, lr_decay=EVERY_SECOND)],
+    ids=["reset_state", "reset_optimizer"],
+)
+def test_noise_is_never_replayed(wrap):
+    noisy = optax.add_noise(1.0, 0.55, key=0)
+    assert_close(run(wrap(noisy), ones(), ones(6)).updates, run(noisy, ones(), ones(6)).updates)
+
+
+def test_dpsgd_draws_fresh_noise_in_every_window():
+    private = optax.contrib.dpsgd(1.0, 1.0, 1.0, key=0)
+    for_each_example = optax.stateless(lambda g, _: g[None])
+    tx = optax.chain(for_each_example, private)
+    assert_close(run(resetting(tx), ones(), ones(6)).updates, run(tx, ones(), ones(6)).updates)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        optax.contrib.prodigy,
+        optax.contrib.madgrad,
+        optax.contrib.dadapt_adamw,
+        lambda rate: optax.contrib.schedule_free(optax.sgd(0.1), rate),
+        lambda rate: optax.contrib.ademamix(0.1, alpha=rate),
+        lambda rate: optax.contrib.simplified_ademamix(0.1, alpha=rate),
+    ],
+    ids=["prodigy", "madgrad", "dadapt", "schedule_free", "ademamix", "simplified_ademamix"],
+)
+def test_a_schedule_inside_an_optimizer_is_not_rewound(make):
+    counts = []
+
+    def schedule(count):
+        jax.debug.callback(lambda count: counts.append(int(count)), count)
+        return 0.1
+
+    run(resetting(make(schedule)), ones(2), ones(5, 2))
+    jax.effects_barrier()
+    assert len(set(counts)) == 5

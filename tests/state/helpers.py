@@ -1,0 +1,52 @@
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optax_ranger._state import layout
+
+
+def weights(**more):
+    return {"a": jnp.array([1.0, 2.0]), "b": jnp.array([3.0, 4.0]), **more}
+
+
+def advance(tx, params, state, steps):
+    for _ in range(steps):
+        updates, state = tx.update(jax.tree.map(jnp.sin, params), state, params)
+        params = optax.apply_updates(params, updates)
+    return params, state
+
+
+def trained(tx, steps=7, params=None):
+    params = weights() if params is None else params
+    return advance(tx, params, tx.init(params), steps)
+
+
+def manifest_of(state, first_release=False):
+    """What a checkpoint records of `state`. The first release knew only bare class names."""
+    structure = layout.structure(state)
+    if first_release:
+        monitors = [{"metrics": list(m.items())} for m in structure["monitors"].values()]
+        structure = {"nodes": structure["nodes"], "decays": [{"monitor": m} for m in monitors]}
+    leaves = {key: layout.describe(key, leaf) for key, leaf in layout.leaves(state).items()}
+    return json.loads(json.dumps({"leaves": leaves, **structure}))
+
+
+def as_loaded(state, first_release=False):
+    """What `load` gives without a template, without the time that the disk takes."""
+
+    def on_host(leaf):
+        is_key = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        return np.asarray(leaf) if isinstance(leaf, jax.Array) and not is_key else leaf
+
+    leaves = {key: on_host(leaf) for key, leaf in layout.leaves(state).items()}
+    return layout.loaded(manifest_of(state, first_release), leaves)
+
+
+FORMS = {
+    "live": lambda state: state,
+    "loaded": as_loaded,
+    "first release": lambda state: as_loaded(state, first_release=True),
+}

@@ -1,0 +1,162 @@
+"""Finding the parameters in a state, and the weights to evaluate."""
+
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from flax.training.train_state import TrainState
+
+import optax_ranger as orx
+from optax_ranger._state import layout
+from optax_ranger._state.weights import Source
+from tests.state.helpers import advance, as_loaded, manifest_of, trained, weights
+
+RANGER = orx.ranger(0.1, sync_period=4)
+HOLDERS = {
+    "after a raw key": lambda p, s: (jax.random.PRNGKey(0), p, s),
+    "after a typed key": lambda p, s: (jax.random.key(0), p, s),
+    "after the optimizer": lambda p, s: (s, p),
+    "by any name": lambda p, s: {"net": p, "opt": s, "step": 7},
+    "deep": lambda p, s: {"run": [{"net": p, "opt": s}]},
+    "beside an average": lambda p, s: {"ema": weights(), "params": p, "opt": s},
+    "beside other params": lambda p, s: {"best": {"params": weights()}, "params": p, "opt": s},
+}
+
+
+@pytest.fixture(scope="module")
+def at_sync():
+    return trained(RANGER, 4)
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_the_parameters_are_found_by_what_the_optimizer_holds(holder, form, at_sync):
+    state = HOLDERS[holder](*advance(RANGER, *at_sync, 2))
+    chex.assert_trees_all_equal(orx.slow_params(form(state)), at_sync[0])
+    state = HOLDERS[holder](weights(), optax.adam(0.1).init(weights()))
+    chex.assert_trees_all_equal(orx.slow_params(form(state)), weights())
+
+
+def test_a_key_with_the_shape_of_the_parameters_is_not_taken_for_them():
+    w = jnp.ones(2)
+    for tx in (RANGER, optax.sgd(0.1)):
+        for state in ((jax.random.PRNGKey(0), w, tx.init(w)), (tx.init(w), w)):
+            chex.assert_trees_all_equal(
+                orx.slow_params(state), orx.slow_params(as_loaded(state)), w
+            )
+
+
+def test_two_readings_are_refused_and_named(form):
+    state = {"student": weights(), "teacher": weights(), "opt": RANGER.init(weights())}
+    with pytest.raises(ValueError, match=r"any of student, teacher: call slow_params\(state, p"):
+        orx.slow_params(form(state))
+    with pytest.raises(ValueError, match="any of 0, 1"):
+        orx.slow_params(form(tuple(state.values())))
+
+
+def test_the_documented_order_still_decides_with_a_warning():
+    state = (weights(), optax.adam(0.1).init(weights()), optax.tree.zeros_like(weights()))
+    with pytest.warns(UserWarning, match="any of 0, 2. Taking the first"):
+        chex.assert_trees_all_equal(orx.slow_params(state), weights())
+
+
+def test_the_moments_of_an_unknown_stage_are_not_taken_for_parameters(form):
+    class Momentum(NamedTuple):
+        velocity: dict
+
+    with pytest.raises(ValueError, match="holds no parameters"):
+        orx.slow_params(form((Momentum(weights()), RANGER.init(weights()))))
+
+
+def test_schedule_free_gives_its_evaluation_point(form):
+    tx = optax.contrib.schedule_free_adamw(0.1)
+    params, state = trained(tx)
+    expected = optax.contrib.schedule_free_eval_params(state, params)
+    assert not np.allclose(expected["a"], params["a"])
+    chex.assert_trees_all_close(orx.slow_params(form((params, (state,)))), expected, rtol=1e-6)
+
+
+def test_two_optimizers_for_the_parts_of_one_model(form, at_sync):
+    params, state = advance(RANGER, *at_sync, 2)
+    other = {"c": jnp.ones(3)}
+    both = {"params": {"x": params, "y": other}, "opt": {"x": state, "y": RANGER.init(other)}}
+    chex.assert_trees_all_equal(orx.slow_params(form(both)), {"x": at_sync[0], "y": other})
+
+
+def sequential():
+    return nnx.Sequential(
+        nnx.Linear(2, 2, rngs=nnx.Rngs(0)), nnx.relu, nnx.Linear(2, 1, rngs=nnx.Rngs(1))
+    )
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_an_nnx_optimizer_that_holds_its_model():
+    model = sequential()
+    before = nnx.state(nnx.clone(model))
+    optimizer = nnx.ModelAndOptimizer(model, RANGER)
+    optimizer.update(optax.tree.ones_like(before))
+    assert model.layers[0].bias[0] != 0
+    chex.assert_trees_all_equal(orx.slow_params(optimizer), before)
+
+
+def test_loaded_slow_weights_update_an_nnx_model_with_numbered_layers(tmp_path):
+    model = sequential()
+    before = nnx.state(nnx.clone(model))
+    optimizer = nnx.Optimizer(model, RANGER, wrt=nnx.Param)
+    optimizer.update(model, optax.tree.ones_like(before))
+    orx.save(tmp_path, 1, (model, optimizer))
+    slow = orx.slow_params(orx.load(tmp_path))
+    assert list(slow["layers"]) == [0, 2]
+    assert slow["layers"]["2"] is slow["layers"][2]
+    nnx.update(model, slow)
+    chex.assert_trees_all_equal(nnx.state(model), before)
+
+
+def read(state, which, at=None):
+    """The weights by way of a manifest, and the keys of the arrays that were read for them."""
+    source, leaves = Source(manifest_of(state), which, at), layout.leaves(jax.device_get(state))
+    flags = {key: leaves[key] for key in source.flags}
+    wanted = source.wanted(flags)
+    values = {
+        path: source.value(path, flags | {key: leaves[key] for key in keys})
+        for path, keys in wanted.items()
+    }
+    return source.nest(values), [key for keys in wanted.values() for key in keys]
+
+
+@pytest.mark.parametrize("steps", [0, 4, 6])
+def test_a_manifest_tells_which_leaves_hold_the_weights(steps):
+    tx = orx.with_master_weights(optax.chain(RANGER, orx.smooth_params()))
+    params, state = trained(tx, steps, {"a": jnp.ones(2, jnp.bfloat16)})
+    master = state.master_weights if steps else {"a": jnp.ones(2)}
+    expected = {
+        "fast": master,
+        "slow": state.inner_state[0].slow_snapshot if steps == 6 else master,
+        "smoothed": state.inner_state[1].smoothed,
+    }
+    for which, values in expected.items():
+        found, keys = read((params, state), which)
+        np.testing.assert_array_equal(found["a"], np.asarray(values["a"]), strict=True)
+        assert len(keys) == 1
+
+
+def test_at_chooses_between_models_and_each_has_its_own_optimizer(at_sync):
+    params, opt_state = advance(RANGER, *at_sync, 2)
+    gen = TrainState(0, None, params, None, opt_state)
+    state = {"gen": gen, "disc": TrainState(0, None, weights(), None, RANGER.init(weights()))}
+    with pytest.raises(ValueError, match="any of disc/params, gen/params: pass at="):
+        read(state, "slow")
+    chex.assert_trees_all_equal(read(state, "slow", "gen/params")[0], at_sync[0])
+    chex.assert_trees_all_equal(read(state, "slow", "disc/params")[0], weights())
+    with pytest.raises(ValueError, match=r"gen holds \['opt_state', 'params', 'step'\]"):
+        read(state, "slow", "gen/weights")
+
+
+def test_a_wrapper_that_hides_the_slow_weights_is_refused(form):
+    state = {"params": weights(), "opt": optax.flatten(RANGER).init(weights())}
+    with pytest.raises(ValueError, match=r"optax\.flatten"):
+        orx.slow_params(form(state))
