@@ -63,11 +63,10 @@ class _Transfer:
         self._used |= {id(value), id(self.values[path])}
 
     def _start_fresh(self, stage: Stage, fields: list[str]) -> None:
-        for path in (
-            stage.at(name, rest) for name in fields for rest in stage.leaves.get(name, ())
-        ):
-            self.values[path] = self._fresh[path]
-            self.taken.discard(path)
+        for name in fields:
+            for rest in stage.leaves.get(name, ()):
+                self.values[stage.at(name, rest)] = self._fresh[stage.at(name, rest)]
+                self.taken.discard(stage.at(name, rest))
 
     def _has_proved_its_role(self, stage: Stage) -> bool:
         def fields_of(old: Stage, rest: Path) -> Callable[[str], jax.Array]:
@@ -94,29 +93,37 @@ class _Transfer:
                 value = self._from.value(copy)
                 if value is not None:
                     plain[name] = value
-        pending = dict(plain)
+        # The codes of one parameter may depend on each other, so a fresh moment is encoded too.
+        moments = [
+            name for name, x in stage.schema.fields.items() if x.codec and x.holds == "memory"
+        ]
+        pending = {*plain, *moments} if plain.keys() & moments else set(plain)
+
+        def plain_value(meaning: str) -> Leaf:
+            name = stage.schema.field_for(meaning) or meaning
+            return plain[name] if name in plain else jnp.zeros(stage.leaves[name][rest])
 
         def stored(name: str) -> Leaf:
-            field = stage.schema.fields[name]
-            path = stage.leaf(name, rest)
+            path, codec = stage.leaf(name, rest), stage.schema.fields[name].codec
             if name in pending:
-                value, codec = pending.pop(name), field.codec
+                pending.remove(name)
+                value = plain_value(stage.schema.meaning(name))
                 param = self._to.seen_by(stage, rest) if codec and codec.needs_param else None
                 if codec and codec.needs_param and param is None:
                     return self.values[path]
                 if codec:
-                    at = weights.context((stage, name, rest), self._fresh[path], stored, of, param)
-                    value = codec.encode(jnp.asarray(value), at)
+                    copy, like = (stage, name, rest), self._fresh[path]
+                    value = codec.encode(
+                        jnp.asarray(value), weights.context(copy, like, stored, plain_value, param)
+                    )
                 self._put(path, value)
-                self.taken.add(path)
+                if name in plain:
+                    self.taken.add(path)
             return self.values[path]
 
-        def of(meaning: str) -> Leaf:
-            name = stage.schema.field_for(meaning) or meaning
-            return plain[name] if name in plain else jnp.zeros(jnp.shape(stored(name)))
-
-        for name in plain:
-            stored(name)
+        for name in stage.leaves:
+            if name in pending:
+                stored(name)
 
     def _settle_copies(self, stage: Stage) -> None:
         """Sees to it that a fresh copy of a parameter is the parameter, or is never read."""
@@ -203,7 +210,6 @@ def carry_over(old_state: PyTree, new_state: State) -> tuple[State, list[str]]:
     """
     old_leaves = layout.leaves(old_state)
     entries = {key: layout.describe(key, leaf) for key, leaf in old_leaves.items()}
-    state, fresh = Plan({"leaves": entries, **layout.structure(old_state)}, new_state).carry(
-        old_leaves
-    )
+    plan = Plan({"leaves": entries, **layout.structure(old_state)}, new_state)
+    state, fresh = plan.carry(old_leaves)
     return state, fresh

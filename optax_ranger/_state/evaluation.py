@@ -31,7 +31,7 @@ def _find_parameters(who: str, state: PyTree, found: Outline) -> Path:
 
 def _overlay(who: str, which: schema.Weights, state: PyTree, params: PyTree) -> PyTree:
     """The parameters, with the copies that the optimizer keeps laid over them."""
-    found, starts = outline.of_state(state), None
+    (found, leaves), starts = outline.with_leaves(state), None
     if params is None:
         root = _find_parameters(who, state, found)
         params, starts = trees.node_at(state, root), weights.starts_within(found, root)
@@ -41,7 +41,6 @@ def _overlay(who: str, which: schema.Weights, state: PyTree, params: PyTree) -> 
     values = {path: trees.read(leaf) for path, leaf in trees.leaves_with_paths(params)}
     shapes = {path: getattr(leaf, "shape", ()) for path, leaf in values.items()}
     copies = weights.copies(who, found, which, shapes, starts)
-    leaves = dict(trees.leaves_with_paths(trees.as_pytree(state))) if copies else {}
     for path, copy in copies.items():
         param = values[path]
         if is_trained(param):

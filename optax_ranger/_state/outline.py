@@ -198,10 +198,15 @@ def of_stages(state: PyTree) -> Outline:
 
 def of_state(state: PyTree) -> Outline:
     """The outline of a live state, or of what `load` returned. It may be traced."""
+    return with_leaves(state)[0]
+
+
+def with_leaves(state: PyTree) -> tuple[Outline, dict[Path, Leaf]]:
+    """The outline of a state, and its leaves."""
     nodes = of_stages(state)
-    leaves = trees.leaves_with_paths(trees.as_pytree(state))
-    specs = {path: _spec(leaf) for path, leaf in leaves if not is_function(leaf)}
-    return _with_unnamed_copies(Outline(specs, nodes.origins, nodes.plain))
+    leaves = dict(trees.leaves_with_paths(trees.as_pytree(state)))
+    specs = {path: _spec(leaf) for path, leaf in leaves.items() if not is_function(leaf)}
+    return _with_unnamed_copies(Outline(specs, nodes.origins, nodes.plain)), leaves
 
 
 def of_manifest(manifest: Manifest) -> Outline:

@@ -6,6 +6,7 @@ import numpy as np
 import optax
 
 from optax_ranger._state import layout
+from optax_ranger._state.weights import Source
 
 
 def weights(**more):
@@ -43,6 +44,18 @@ def as_loaded(state, first_release=False):
 
     leaves = {key: on_host(leaf) for key, leaf in layout.leaves(state).items()}
     return layout.loaded(manifest_of(state, first_release), leaves)
+
+
+def read_weights(state, which, at=None):
+    """The weights by way of a manifest, and the keys of the arrays that were read for them."""
+    source, leaves = Source(manifest_of(state), which, at), layout.leaves(jax.device_get(state))
+    flags = {key: leaves[key] for key in source.flags}
+    wanted = source.wanted(flags)
+    values = {
+        path: source.value(path, flags | {key: leaves[key] for key in keys})
+        for path, keys in wanted.items()
+    }
+    return source.nest(values), [key for keys in wanted.values() for key in keys]
 
 
 FORMS = {

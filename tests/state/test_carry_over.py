@@ -254,3 +254,14 @@ def test_an_unknown_state_goes_with_its_wrapper(form):
     old = trained(orx.lookahead(mine))[1]
     new = optax.chain(optax.clip(1.0), orx.lookahead(mine)).init(weights())
     assert orx.carry_over(form(old), new)[0][1].fast_state == {"n": 7}
+
+
+@pytest.mark.accelerator
+def test_carried_leaves_lie_where_the_new_state_does(form):
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("x",))
+    params = jax.device_put(weights(), jax.NamedSharding(mesh, jax.P("x")))
+    new = params, orx.init_sharded(ranger(), params)
+    state, _ = orx.carry_over(form(trained(optax.adam(0.1), 1)), new)
+    for leaf, like in zip(jax.tree.leaves(state), jax.tree.leaves(new), strict=True):
+        assert (leaf.sharding, leaf.dtype) == (like.sharding, like.dtype)
+    assert orx.status(state).updates == 1

@@ -12,9 +12,7 @@ from flax import nnx
 from flax.training.train_state import TrainState
 
 import optax_ranger as orx
-from optax_ranger._state import layout
-from optax_ranger._state.weights import Source
-from tests.state.helpers import advance, as_loaded, manifest_of, trained, weights
+from tests.state.helpers import advance, as_loaded, read_weights, trained, weights
 
 RANGER = orx.ranger(0.1, sync_period=4)
 HOLDERS = {
@@ -116,18 +114,6 @@ def test_loaded_slow_weights_update_an_nnx_model_with_numbered_layers(tmp_path):
     chex.assert_trees_all_equal(nnx.state(model), before)
 
 
-def read(state, which, at=None):
-    """The weights by way of a manifest, and the keys of the arrays that were read for them."""
-    source, leaves = Source(manifest_of(state), which, at), layout.leaves(jax.device_get(state))
-    flags = {key: leaves[key] for key in source.flags}
-    wanted = source.wanted(flags)
-    values = {
-        path: source.value(path, flags | {key: leaves[key] for key in keys})
-        for path, keys in wanted.items()
-    }
-    return source.nest(values), [key for keys in wanted.values() for key in keys]
-
-
 @pytest.mark.parametrize("steps", [0, 4, 6])
 def test_a_manifest_tells_which_leaves_hold_the_weights(steps):
     tx = orx.with_master_weights(optax.chain(RANGER, orx.smooth_params()))
@@ -139,7 +125,7 @@ def test_a_manifest_tells_which_leaves_hold_the_weights(steps):
         "smoothed": state.inner_state[1].smoothed,
     }
     for which, values in expected.items():
-        found, keys = read((params, state), which)
+        found, keys = read_weights((params, state), which)
         np.testing.assert_array_equal(found["a"], np.asarray(values["a"]), strict=True)
         assert len(keys) == 1
 
@@ -149,11 +135,11 @@ def test_at_chooses_between_models_and_each_has_its_own_optimizer(at_sync):
     gen = TrainState(0, None, params, None, opt_state)
     state = {"gen": gen, "disc": TrainState(0, None, weights(), None, RANGER.init(weights()))}
     with pytest.raises(ValueError, match="any of disc/params, gen/params: pass at="):
-        read(state, "slow")
-    chex.assert_trees_all_equal(read(state, "slow", "gen/params")[0], at_sync[0])
-    chex.assert_trees_all_equal(read(state, "slow", "disc/params")[0], weights())
+        read_weights(state, "slow")
+    chex.assert_trees_all_equal(read_weights(state, "slow", "gen/params")[0], at_sync[0])
+    chex.assert_trees_all_equal(read_weights(state, "slow", "disc/params")[0], weights())
     with pytest.raises(ValueError, match=r"gen holds \['opt_state', 'params', 'step'\]"):
-        read(state, "slow", "gen/weights")
+        read_weights(state, "slow", "gen/weights")
 
 
 def test_a_wrapper_that_hides_the_slow_weights_is_refused(form):
