@@ -84,6 +84,16 @@ def _only_weights(state: Outline) -> list[Path]:
     return sorted({path[:1] for path, spec in state.specs.items() if spec.is_inexact} - busy)
 
 
+def _may_begin_with_parameters(state: Outline, found: list[Path]) -> bool:
+    """Whether the state fits `(params, opt_state, ...)`, which the first release took it for."""
+    has_second = bool(state.stages) or "1" in state.children.get((), ())
+    if not has_second or any(path[:1] != ("1",) for path in state.stages):
+        return False
+    if any(stage.held for stage in state.stages.values()):
+        return any(path[:1] == ("0",) for path in found)
+    return any(path[:1] == ("0",) and spec.is_inexact for path, spec in state.specs.items())
+
+
 def path_at(state: Outline, at: str) -> Path:
     """The node that the user named as "a/b"."""
     if not isinstance(at, str):
@@ -109,12 +119,11 @@ def parameters(state: Outline, at: str | None = None, remedy: str = "pass at=PAT
     found = found or _only_weights(state)
     if len(found) == 1:
         return found[0]
-    if not found:
-        raise ValueError(f"This state holds no parameters that can be told apart: {remedy}.")
-    unclear = f"The parameters could be any of {', '.join(map(trees.show, found))}"
-    # (params, opt_state, ...) is the order that the documentation has always shown.
-    if found[0][:1] == ("0",) and {path[:1] for path in state.stages} == {("1",)}:
-        warnings.warn(f"{unclear}. Taking the first; to be sure, {remedy}.", stacklevel=4)
+    unclear = "This state holds no parameters that can be told apart"
+    if found:
+        unclear = f"The parameters could be any of {', '.join(map(trees.show, found))}"
+    if _may_begin_with_parameters(state, found):
+        warnings.warn(f"{unclear}. Taking the first item; to be sure, {remedy}.", stacklevel=5)
         return ("0",)
     raise ValueError(f"{unclear}: {remedy}.")
 

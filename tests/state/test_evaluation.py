@@ -62,6 +62,16 @@ def test_the_documented_order_still_decides_with_a_warning():
         chex.assert_trees_all_equal(orx.slow_params(state), weights())
 
 
+def test_a_pair_without_moments_in_an_old_checkpoint_gives_its_first_item_with_a_warning():
+    model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+    pair = model, nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
+    assert set(orx.slow_params(as_loaded(pair))) == {"kernel", "bias"}
+    with pytest.warns(UserWarning, match="Taking the first"):
+        assert set(orx.slow_params(as_loaded(pair, first_release=True))) == {"kernel", "bias"}
+    with pytest.raises(ValueError, match="holds no parameters"):
+        orx.slow_params(as_loaded(pair[::-1], first_release=True))
+
+
 def test_the_moments_of_an_unknown_stage_are_not_taken_for_parameters(form):
     class Momentum(NamedTuple):
         velocity: dict
