@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
+from benchmarks import RESULTS
 from benchmarks.transformer import SIZES
 
-RESULTS = Path(__file__).parent / "results"
+
 FASHION = RESULTS / "accuracy" / "fashion-mnist.json"
 _DOCS = Path(__file__).parents[1] / "docs"
 _NAMES = {"adam": "Adam", "adamw": "AdamW", "lamb": "LAMB", "radam": "RAdam", "ranger": "Ranger"}

@@ -15,9 +15,10 @@ RATE, DECAY, SYNC_PERIOD = 1e-3, 0.01, 6
 TRAFFIC = {"radam": 7, "ranger": 7 + 2 / SYNC_PERIOD, "lamb": 10}
 
 
-def ours(name):
+def ours(name, compact=False):
     decay = orx.LRDecay(0.5, when=[orx.OnStall(3), orx.OnEpochEnd(25)])
     options = {"weight_decay": DECAY} if name == "lamb" else {}
+    options |= {"compact": True} if compact else {}
     return getattr(orx, name)(RATE, lr_decay=decay, **options)
 
 
@@ -32,8 +33,11 @@ def theirs(name):
 
 
 def contender(who, name, params, inputs, gradient=lambda params, inputs: inputs):
-    """A compiled step. `inputs` are the gradients, or what `gradient` makes them from."""
-    tx = ours(name) if who == "ours" else theirs(name)
+    """A compiled step of "ours", "compact" or "optax".
+
+    `inputs` are the gradients, or what `gradient` makes them from.
+    """
+    tx = theirs(name) if who == "optax" else ours(name, compact=who == "compact")
     is_pair = (who, name) == ("optax", "ranger")
 
     def step(state, inputs):

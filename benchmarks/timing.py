@@ -45,13 +45,13 @@ def _keep_busy(x, passes):
     return jax.lax.fori_loop(0, passes, lambda _, x: jnp.sin(x), x)
 
 
-def on_device(contenders, steps, rounds):
+def on_device(contenders, steps, rounds, filler_size=2**28):
     """As `interleaved`, without the host's time; None if that could not be hidden.
 
     The steps are queued while the accelerator does other work, as they are behind a backward
     pass, and are timed from the end of that work. JAX queues at most 32.
     """
-    filler, passes = jnp.ones(2**28), 32
+    filler, passes = jnp.ones(filler_size), 32
     seconds = {name: [] for name in contenders}
     for _ in range(rounds + 1):
         for name, contender in contenders.items():

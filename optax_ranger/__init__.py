@@ -4,6 +4,7 @@ from optax_ranger import compat
 from optax_ranger._checkpoint.api import latest_step, load, save
 from optax_ranger._checkpoint.errors import CheckpointDamaged, CheckpointError, CheckpointMismatch
 from optax_ranger._core.masks import exclude
+from optax_ranger._core.rows import RowGradient
 from optax_ranger._optimizers import lamb, radam, ranger
 from optax_ranger._rate.decay import LRDecay
 from optax_ranger._rate.events import (
@@ -32,7 +33,6 @@ from optax_ranger._transforms.lamb import scale_by_lamb
 from optax_ranger._transforms.lookahead import lookahead
 from optax_ranger._transforms.master import with_master_weights
 from optax_ranger._transforms.radam import scale_by_radam
-from optax_ranger._transforms.rows import RowGradient
 from optax_ranger._transforms.smoothing import smooth_params
 from optax_ranger._transforms.sparse import scatter_rows
 from optax_ranger._transforms.spikes import skip_spikes

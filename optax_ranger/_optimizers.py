@@ -1,10 +1,9 @@
 """RAdam, LAMB and Ranger: recipes that put the parts together."""
 
-from typing import Any
-
 import optax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
+from optax_ranger._core.masks import PerLeaf
 from optax_ranger._rate.arguments import recorded
 from optax_ranger._rate.decay import LRDecay
 from optax_ranger._rate.stages import with_learning_rate
@@ -12,7 +11,8 @@ from optax_ranger._rate.warmup import Warmup
 from optax_ranger._transforms.centralize import centralize_gradients
 from optax_ranger._transforms.lamb import scale_by_lamb
 from optax_ranger._transforms.lookahead import lookahead
-from optax_ranger._transforms.radam import scale_by_radam
+from optax_ranger._transforms.radam import Unrectified, scale_by_radam
+from optax_ranger._transforms.trust import AxisNames, Bounds
 
 
 def radam(
@@ -26,10 +26,11 @@ def radam(
     nesterov: bool = False,
     amsgrad: bool = False,
     weight_decay: optax.ScalarOrSchedule = 0.0,
-    mask: Any = None,
-    unrectified: str = "momentum",
+    mask: PerLeaf = None,
+    unrectified: Unrectified = "momentum",
     eps_before_correction: bool = False,
-    mu_dtype: Any = None,
+    mu_dtype: DTypeLike | None = None,
+    compact: bool = False,
     lr_decay: LRDecay | None = None,
     warmup: Warmup | None = None,
     unit: str = "updates",
@@ -60,6 +61,7 @@ def radam(
         unrectified: Before the threshold, step by the "momentum", or "skip" step and decay.
         eps_before_correction: Add `eps` before the bias correction of `v`, as PyTorch does.
         mu_dtype: The dtype of the first moment; at least float32 by default.
+        compact: Store both moments in 3 bytes a parameter instead of 8, with stochastic rounding.
         lr_decay: Decay on stalled validation, by epoch or by update.
         warmup: A warm-up that can be started again.
         unit: What the rate's schedule receives: "updates", "tokens" or "epochs".
@@ -86,6 +88,7 @@ def radam(
         unrectified=unrectified,
         eps_before_correction=eps_before_correction,
         mu_dtype=mu_dtype,
+        compact=compact,
     )
     tx = with_learning_rate(direction, learning_rate, lr_decay=lr_decay, warmup=warmup, unit=unit)
     return recorded(tx, arguments)
@@ -98,14 +101,16 @@ def lamb(
     eps: ArrayLike = 1e-6,
     eps_root: ArrayLike = 0.0,
     weight_decay: optax.ScalarOrSchedule = 0.0,
-    mask: Any = None,
+    mask: PerLeaf = None,
     *,
-    trust_mask: Any = None,
-    norm_bounds: tuple[Any, Any] | None = None,
-    trust_bounds: tuple[Any, Any] | None = None,
-    stack_axes: Any = None,
-    axis_name: Any = None,
-    mu_dtype: Any = None,
+    trust_mask: PerLeaf = None,
+    norm_bounds: Bounds = None,
+    trust_bounds: Bounds = None,
+    stack_axes: PerLeaf = None,
+    axis_name: AxisNames = None,
+    mu_dtype: DTypeLike | None = None,
+    compact: bool = False,
+    record_trust_ratios: bool = False,
     lr_decay: LRDecay | None = None,
     warmup: Warmup | None = None,
     unit: str = "updates",
@@ -135,7 +140,9 @@ def lamb(
             int for all leaves, or a tree of ints and None, or a function that gives one.
         axis_name: Inside `shard_map` or `pmap`, the axes along which parameters are split. Leave
             it out where they are only replicated, or split only along `stack_axes`.
+        record_trust_ratios: Keep the last update's trust ratios in the state, for `diagnostics`.
         mu_dtype: The dtype of the first moment; at least float32 by default.
+        compact: Store both moments in 3 bytes a parameter instead of 8, with stochastic rounding.
         lr_decay: Decay on stalled validation, by epoch or by update.
         warmup: A warm-up that can be started again.
         unit: What the rate's schedule receives: "updates", "tokens" or "epochs".
@@ -161,6 +168,8 @@ def lamb(
         stack_axes=stack_axes,
         axis_name=axis_name,
         mu_dtype=mu_dtype,
+        compact=compact,
+        record_trust_ratios=record_trust_ratios,
     )
     tx = with_learning_rate(direction, learning_rate, lr_decay=lr_decay, warmup=warmup, unit=unit)
     return recorded(tx, arguments)
@@ -180,10 +189,11 @@ def ranger(
     nesterov: bool = False,
     amsgrad: bool = False,
     weight_decay: optax.ScalarOrSchedule = 0.0,
-    mask: Any = None,
-    unrectified: str = "momentum",
+    mask: PerLeaf = None,
+    unrectified: Unrectified = "momentum",
     eps_before_correction: bool = False,
-    mu_dtype: Any = None,
+    mu_dtype: DTypeLike | None = None,
+    compact: bool = False,
     lr_decay: LRDecay | None = None,
     warmup: Warmup | None = None,
     unit: str = "updates",
@@ -201,6 +211,7 @@ def ranger(
         sync_period: Updates from one sync to the next.
         slow_step_size: How far the slow weights move toward the fast ones, from 0 to 1.
         centralize: Apply `centralize_gradients()` first, as the original Ranger does.
+        compact: Store the moments and the slow weights in 5 bytes a parameter instead of 12.
 
     Examples:
         >>> tx = orx.ranger(0.1, sync_period=2)
@@ -227,10 +238,11 @@ def ranger(
         unrectified=unrectified,
         eps_before_correction=eps_before_correction,
         mu_dtype=mu_dtype,
+        compact=compact,
         lr_decay=lr_decay,
         warmup=warmup,
         unit=unit,
     )
     if centralize:
         fast = optax.chain(centralize_gradients(), fast)
-    return recorded(lookahead(fast, sync_period, slow_step_size), arguments)
+    return recorded(lookahead(fast, sync_period, slow_step_size, compact=compact), arguments)

@@ -129,18 +129,20 @@ SHARED = {
     "eps": [-1e-8, float("inf")],
     "eps_root": [-1.0],
     "weight_decay": [-0.1, None],
-    "mask": [True, np.False_, "bias"],
-    "mu_dtype": [jnp.int32, "half precision"],
+    "mask": [1, np.array(False), "bias"],
+    "mu_dtype": [jnp.int32, "half precision", jnp.float8_e4m3fn, "float8_e5m2", jnp.float4_e2m1fn],
+    "compact": ["yes", 8],
     "lr_decay": [0.5, DECAY],
     "warmup": [1000],
     "unit": ["steps"],
 }
 OF_RADAM = {**SHARED, "threshold": [3.9], "unrectified": ["sgd", True]}
-OF_SYNC = {"sync_period": [0, 2.5, 2**31, None], "slow_step_size": [-0.1, 1.1]}
+OF_SYNC = {"compact": [None], "sync_period": [0, 2.5, 2**31, None], "slow_step_size": [-0.1, 1.1]}
 BAD_BOUNDS = [10.0, (1, 2, 3), (2, 1), (-1, None)]
 OF_LAMB = {
     **SHARED,
-    "trust_mask": [False],
+    "trust_mask": [0.0],
+    "record_trust_ratios": ["yes"],
     "norm_bounds": BAD_BOUNDS,
     "trust_bounds": BAD_BOUNDS,
     "stack_axes": [True, "layers", 0.5, jnp.int32(0)],
@@ -151,10 +153,10 @@ BAD = [
     (orx.lamb, {"learning_rate": 0.1}, OF_LAMB),
     (orx.lookahead, {"fast_optimizer": SGD}, {**OF_SYNC, "fast_optimizer": [optax.sgd]}),
     (orx.with_learning_rate, {"learning_rate": 0.1}, {"direction": [0.1]}),
-    (orx.with_master_weights, {}, {"tx": [None]}),
+    (orx.with_master_weights, {"tx": SGD}, {"tx": [None], "compact": [1]}),
     (orx.init_sharded, {"params": ones()}, {"tx": [None]}),
     (orx.scale_by_lr_decay, {}, {"lr_decay": [None, DECAY, orx.LRDecay(reset_optimizer=True)]}),
-    (orx.centralize_gradients, {}, {"min_ndim": [1, 2.5], "mask": [True]}),
+    (orx.centralize_gradients, {}, {"min_ndim": [1, 2.5], "mask": [1]}),
     (orx.smooth_params, {}, {"rate": [-0.1, 2]}),
     (orx.exclude, {}, {"min_ndim": [-1, 1.5]}),
 ]

@@ -12,6 +12,7 @@ import optax_ranger as orx
 from tests import references
 from tests.transforms.helpers import run
 
+pytestmark = pytest.mark.accelerator
 NAMES = references.names("optimizers")
 
 

@@ -3,14 +3,14 @@
 import math
 import numbers
 from collections.abc import Collection
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 
-def static_args_error(name: str, value: Any) -> ValueError:
+def static_args_error(name: str, value: object) -> ValueError:
     """The error for an argument that `optax.inject_hyperparams` has turned into a value."""
     return ValueError(
         f"{name} cannot be {value!r}. If it went through optax.inject_hyperparams, which calls "
@@ -20,7 +20,7 @@ def static_args_error(name: str, value: Any) -> ValueError:
 
 def number(
     name: str,
-    value: Any,
+    value: object,
     *,
     least: float | None = None,
     above: float | None = None,
@@ -28,10 +28,9 @@ def number(
     below: float | None = None,
 ) -> None:
     """Requires a finite scalar within the given bounds. A traced one is taken on trust."""
-    is_array = isinstance(value, jax.Array | np.ndarray)
-    if isinstance(value, bool) or not (is_array or isinstance(value, numbers.Real)):
+    if isinstance(value, bool) or not isinstance(value, jax.Array | np.ndarray | numbers.Real):
         raise TypeError(f"{name} must be a number, got {value!r}.")
-    if is_array and value.ndim:
+    if not isinstance(value, numbers.Real) and value.ndim:
         raise ValueError(f"{name} must be a scalar, got an array of shape {value.shape}.")
     if isinstance(value, jax.core.Tracer):
         return
@@ -49,7 +48,7 @@ def number(
         raise ValueError(f"{name} must be {wanted}, got {x:g}.")
 
 
-def hyperparameter(name: str, value: Any, **bounds: float) -> None:
+def hyperparameter(name: str, value: object, **bounds: float) -> None:
     """As `number`, and refuses 16 bits, in which 0.999 is 1 and 1e-8 may be 0."""
     dtype = getattr(value, "dtype", None)
     if dtype is not None and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
@@ -65,14 +64,14 @@ def hyperparameter(name: str, value: Any, **bounds: float) -> None:
     number(name, value, **bounds)
 
 
-def whole_number(name: str, value: Any, **bounds: float) -> None:
+def whole_number(name: str, value: ArrayLike, **bounds: float) -> None:
     """As `hyperparameter`, and refuses a fraction. Unlike `integer`, it takes arrays."""
     hyperparameter(name, value, **bounds)
-    if not isinstance(value, jax.core.Tracer) and float(value) % 1:
+    if not isinstance(value, jax.core.Tracer) and np.asarray(value) % 1:
         raise ValueError(f"{name} must be a whole number, got {value}.")
 
 
-def integer(name: str, value: Any, *, least: int = 1, most: int | None = None) -> None:
+def integer(name: str, value: object, *, least: int = 1, most: int | None = None) -> None:
     """Requires a Python or NumPy integer within the bounds."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, got {value!r}.")
@@ -82,13 +81,28 @@ def integer(name: str, value: Any, *, least: int = 1, most: int | None = None) -
         raise ValueError(f"{name} must be at most {most}, got {value}.")
 
 
-def choice(name: str, value: Any, choices: Collection[str]) -> None:
+def choice(name: str, value: object, choices: Collection[str]) -> None:
     """Requires one of `choices`."""
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}.")
 
 
-def transformation(name: str, value: Any) -> None:
+def switch(name: str, value: object) -> None:
+    """Requires True or False."""
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}.")
+
+
+def state_class(who: str, state: object, expected: type) -> None:
+    """Requires the class of state that this optimizer's `init` gives."""
+    if not isinstance(state, expected):
+        raise TypeError(
+            f"{who} with these options needs a {expected.__name__}, got a {type(state).__name__}. "
+            "Convert a state from other options with carry_over(state, tx.init(params))."
+        )
+
+
+def transformation(name: str, value: object) -> None:
     """Requires something with Optax's `init` and `update`."""
     if not (hasattr(value, "init") and hasattr(value, "update")):
         raise TypeError(
@@ -96,7 +110,7 @@ def transformation(name: str, value: Any) -> None:
         )
 
 
-def has_params(who: str, params: Any) -> None:
+def has_params(who: str, params: object) -> None:
     """Requires the `params` argument of `update`."""
     if params is None:
         raise ValueError(f"{who} needs params: call update(grads, state, params).")

@@ -1,57 +1,73 @@
 """Which leaves are trained, in which precision they are worked on, and how they are rounded."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+import numbers
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jax.typing import DTypeLike
 
-from optax_ranger._transforms.rows import RowGradient, refuse_rows
+from optax_ranger._core.rows import RowGradient, refuse_rows
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+DType = np.dtype[np.generic]
 
 
-def is_none(node: Any) -> bool:
+def is_none(node: object) -> bool:
     """For `is_leaf`: a missing gradient stands where the state may hold an array."""
     return node is None
 
 
-def dtype_of(leaf: Any) -> Any:
+def is_numeric(leaf: object) -> bool:
+    """Whether `leaf` is or describes an array or a number, unlike an Equinox model's functions."""
+    return isinstance(leaf, numbers.Number) or (
+        hasattr(leaf, "dtype") and hasattr(leaf, "shape") and not isinstance(leaf, type)
+    )
+
+
+def dtype_of(leaf: object) -> DType:
     """The dtype that JAX computes `leaf` in."""
-    return leaf.dtype if isinstance(leaf, jax.Array) else jnp.result_type(leaf)
+    return leaf.dtype if isinstance(leaf, jax.Array | jax.Ref) else jnp.result_type(leaf)
 
 
-def is_trained(leaf: Any) -> bool:
-    """Whether `leaf` is real or complex, as opposed to None, an integer or float0."""
-    if leaf is None or getattr(leaf, "dtype", None) == jax.dtypes.float0:
+def is_trained(leaf: object) -> bool:
+    """Whether `leaf` is real or complex, as opposed to None, a function, an integer or float0."""
+    if not is_numeric(leaf) or getattr(leaf, "dtype", None) == jax.dtypes.float0:
         return False
     return jnp.issubdtype(dtype_of(leaf), jnp.inexact)
 
 
-def working_dtype(leaf: Any) -> Any:
+def working_dtype(leaf: object) -> DType:
     """The leaf's dtype, with float32 in place of narrower floats."""
     dtype = dtype_of(leaf)
-    return jnp.dtype(jnp.float32) if is_trained(leaf) and dtype.itemsize < 4 else dtype
+    return np.dtype(np.float32) if is_trained(leaf) and dtype.itemsize < 4 else dtype
 
 
-def real_dtype(dtype: Any) -> Any:
+def real_dtype(dtype: DTypeLike) -> DType:
     """The dtype of a magnitude."""
-    return jnp.finfo(dtype).dtype
+    return np.zeros((), dtype).real.dtype
 
 
-def widest_float() -> Any:
+def widest_float() -> DType:
     """float64 where the user has enabled it, else float32."""
-    return jax.dtypes.canonicalize_dtype(jnp.float64)
+    return np.dtype(jax.dtypes.canonicalize_dtype(jnp.float64))
 
 
-def cast(x: Any, dtype: Any) -> jax.Array:
+def cast(x: object, dtype: DTypeLike) -> jax.Array:
     """`x` as an array of exactly `dtype`. Adds nothing to a trace if it is one already."""
+    if isinstance(x, jax.Ref):
+        x = x[...]
     if isinstance(x, jax.Array) and x.dtype == dtype and not x.weak_type:
         return x
     return jnp.asarray(x, dtype)
 
 
-def update_dtype(gradient: Any, param: Any) -> Any:
+def update_dtype(gradient: object, param: object) -> DType:
     """The wider of the gradient's and the parameter's dtypes."""
     if not is_trained(param) or dtype_of(gradient) == dtype_of(param):
         return dtype_of(gradient)
@@ -59,7 +75,7 @@ def update_dtype(gradient: Any, param: Any) -> Any:
         return jnp.promote_types(dtype_of(gradient), dtype_of(param))
 
 
-def untouched(gradient: Any, param: Any) -> Any:
+def untouched(gradient: jax.Array, param: jax.Array | None) -> jax.Array:
     """The update of a leaf that is not trained: the gradient, unless that could not be added."""
     if getattr(gradient, "dtype", None) == jax.dtypes.float0:
         return jnp.zeros(gradient.shape, jnp.int32) if param is None else jnp.zeros_like(param)
@@ -67,28 +83,43 @@ def untouched(gradient: Any, param: Any) -> Any:
     return jnp.zeros_like(gradient) if is_trained(gradient) else gradient
 
 
-def zeros(params: Any, dtype: Callable[[Any], Any]) -> Any:
+def map_numeric(
+    f: Callable[..., object], params: optax.Params, *rest: optax.Params
+) -> optax.Params:
+    """`jax.tree.map`, with None for the leaves of `params` that are not numeric."""
+    return jax.tree.map(lambda p, *xs: f(p, *xs) if is_numeric(p) else None, params, *rest)
+
+
+def zeros(params: optax.Params, dtype: Callable[[jax.Array], DTypeLike]) -> optax.Params:
     """Zeros placed like `params`, of `dtype(leaf)` for the trained leaves."""
-    return jax.tree.map(
+    return map_numeric(
         lambda p: jnp.zeros_like(p, dtype(p) if is_trained(p) else dtype_of(p)), params
     )
 
 
-def widen(tree: Any) -> Any:
-    """`tree` with its narrow floats as float32."""
-    return jax.tree.map(lambda x: cast(x, working_dtype(x)) if is_trained(x) else x, tree)
+def widen(tree: optax.Params) -> optax.Params:
+    """`tree` as an inner optimizer sees it: narrow floats as float32, and None for functions."""
+
+    def widened(x: object) -> object:
+        if not is_trained(x):
+            return x
+        if isinstance(x, jax.ShapeDtypeStruct):
+            return x.update(dtype=working_dtype(x), weak_type=False)  # type: ignore[no-untyped-call]
+        return cast(x, working_dtype(x))
+
+    return map_numeric(widened, tree)
 
 
-def is_gradient(node: Any) -> bool:
+def is_gradient(node: object) -> bool:
     """For `is_leaf`: what stands for one parameter, though JAX does not take it for a leaf."""
     return node is None or isinstance(node, RowGradient)
 
 
-def _values(gradient: Any) -> Any:
+def _values(gradient: jax.Array | RowGradient) -> jax.Array:
     return gradient.values if isinstance(gradient, RowGradient) else gradient
 
 
-def _widened(gradient: Any, param: Any) -> Any:
+def _widened(gradient: jax.Array | RowGradient, param: object) -> jax.Array | RowGradient:
     values = cast(_values(gradient), working_dtype(_values(gradient) if param is None else param))
     return gradient._replace(values=values) if isinstance(gradient, RowGradient) else values
 
@@ -100,16 +131,22 @@ class Leaves:
     `params`. With `rows`, a `RowGradient` is let in, to be handed to an inner optimizer.
     """
 
-    def __init__(self, updates: Any, params: Any, mirror: Any = None, rows: bool = False) -> None:
-        self._treedef: Any
-        self.gradients, self._treedef = jax.tree.flatten(updates, is_leaf=is_gradient)
+    def __init__(
+        self,
+        updates: optax.Updates,
+        params: optax.Params | None,
+        mirror: optax.Params | None = None,
+        rows: bool = False,
+    ) -> None:
+        self.gradients, treedef = jax.tree.flatten(updates, is_leaf=is_gradient)
+        self._treedef: Any = treedef
         if not rows:
             refuse_rows(self.gradients)
-        self.params = self.of(params)
-        pairs = zip(self.gradients, self.of(mirror) if params is None else self.params, strict=True)
+        self.params = self.flatten(params)
+        kinds = self.flatten(mirror) if params is None else self.params
         self.trained = [
             i
-            for i, (g, p) in enumerate(pairs)
+            for i, (g, p) in enumerate(zip(self.gradients, kinds, strict=True))
             if is_trained(_values(g)) and (p is None or is_trained(p))
         ]
 
@@ -117,29 +154,37 @@ class Leaves:
         """The positions that are not in `trained`."""
         return sorted(set(range(len(self.gradients))) - set(self.trained))
 
-    def of(self, tree: Any) -> list[Any]:
+    def flatten(self, tree: optax.Params | None) -> list[Any]:
         """The leaves of a tree shaped like the gradients; all None for None."""
         if tree is None:
             return [None] * len(self.gradients)
-        return self._treedef.flatten_up_to(tree)
+        return list(self._treedef.flatten_up_to(tree))
 
-    def tree(self, leaves: list[Any]) -> Any:
-        """The inverse of `of`."""
+    def unflatten(self, leaves: Sequence[object]) -> optax.Params:
+        """The inverse of `flatten`."""
         return self._treedef.unflatten(leaves)
 
-    def updates(self, trained: dict[int, Any]) -> Any:
+    def update_dtype(self, i: int) -> DType:
+        """The dtype to which `updates` rounds the update at position `i`."""
+        return update_dtype(_values(self.gradients[i]), self.params[i])
+
+    def updates(self, trained: Mapping[int, jax.Array]) -> optax.Updates:
         """The tree of updates: those given, rounded, and the other leaves untouched."""
         pairs = enumerate(zip(self.gradients, self.params, strict=True))
-        return self.tree(
+        return self.unflatten(
             [
-                cast(trained[i], update_dtype(_values(g), p)) if i in trained else untouched(g, p)
+                cast(trained[i], self.update_dtype(i)) if i in trained else untouched(g, p)
                 for i, (g, p) in pairs
             ]
         )
 
     def through(
-        self, inner: optax.GradientTransformationExtraArgs, state: Any, params: Any, extra: Any
-    ) -> tuple[list[Any], Any]:
+        self,
+        inner: optax.GradientTransformationExtraArgs,
+        state: optax.OptState,
+        params: optax.Params | None,
+        extra: Mapping[str, object],
+    ) -> tuple[list[jax.Array], optax.OptState]:
         """Runs `inner` in working precision, so that a wrapper can round once, at the end.
 
         `state` must come from `inner.init(widen(params))`.
@@ -149,12 +194,13 @@ class Leaves:
             _widened(g, p) if i in trained else untouched(g, p)
             for i, (g, p) in enumerate(zip(self.gradients, self.params, strict=True))
         ]
-        updates, state = inner.update(self.tree(gradients), state, widen(params), **extra)
-        steps = self.of(updates)
+        updates, state = inner.update(self.unflatten(gradients), state, widen(params), **extra)
+        steps = self.flatten(updates)
         refuse_rows(steps)
         return steps, state
 
 
-def per_leaf(*static_argnames: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def per_leaf(*static_argnames: str) -> Callable[[_Function], _Function]:
     """Jits a function of one leaf, which is then traced once a shape instead of once a leaf."""
-    return functools.partial(jax.jit, static_argnames=static_argnames)
+    jit = functools.partial(jax.jit, static_argnames=static_argnames)
+    return typing.cast(Callable[[_Function], _Function], jit)

@@ -3,7 +3,6 @@
 import re
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +10,13 @@ import numpy as np
 import optax
 
 from optax_ranger._core import checks, trees
-from optax_ranger._core.leaves import is_none
+from optax_ranger._core.leaves import is_none, is_numeric, map_numeric
+
+# A tree of one value for each parameter, a prefix of one, or a function that gives either.
+PerLeaf = object
 
 
-def exclude(*names: str | re.Pattern[str], min_ndim: int = 0) -> Callable[[Any], Any]:
+def exclude(*names: str | re.Pattern[str], min_ndim: int = 0) -> Callable[[optax.Params], PerLeaf]:
     """A mask that is False for the parameters named, and True for the rest.
 
     A leaf is left out if its path, joined by "/", holds one of `names` in any letter case, if a
@@ -47,11 +49,13 @@ def exclude(*names: str | re.Pattern[str], min_ndim: int = 0) -> Callable[[Any],
     def is_named(path: str) -> bool:
         return any(pattern.search(path) for pattern in patterns)
 
-    def keeps(keys: Any, leaf: Any) -> bool:
+    def keeps(keys: jax.tree_util.KeyPath, leaf: object) -> bool:
         path = "/".join(map(trees.key_name, keys))
-        return jnp.ndim(trees.unwrap(leaf)) >= min_ndim and not is_named(path)
+        value = trees.unwrap(leaf)
+        ndim = len(getattr(value, "shape", ())) if is_numeric(value) else 0
+        return ndim >= min_ndim and not is_named(path)
 
-    def mask(params: Any) -> Any:
+    def mask(params: optax.Params) -> PerLeaf:
         nonlocal may_warn
         if isinstance(params, jax.Array) and jnp.issubdtype(params.dtype, jnp.integer):
             raise ValueError(
@@ -74,16 +78,25 @@ def exclude(*names: str | re.Pattern[str], min_ndim: int = 0) -> Callable[[Any],
     return mask
 
 
-def check_mask(name: str, mask: Any) -> None:
-    """Refuses a lone value, which is what `inject_hyperparams` makes of a mask function."""
-    if isinstance(mask, bool | int | float | np.generic | np.ndarray | jax.Array):
+def check_mask(name: str, mask: PerLeaf, number: object) -> None:
+    """Refuses a lone value, which is what `inject_hyperparams` makes of a mask function.
+
+    A lone bool is a mask for all leaves, unless `number`, an argument of the same call that
+    `inject_hyperparams` would have turned into an array, is one.
+    """
+    if isinstance(mask, bool | np.bool_):
+        if not isinstance(number, jax.Array):
+            return
+        error = checks.static_args_error(name, mask)
+        raise ValueError(f"{error} To mean all leaves there, pass {name}=lambda _: {mask}.")
+    if isinstance(mask, int | float | np.generic | np.ndarray | jax.Array):
         error = checks.static_args_error(name, mask)
         raise ValueError(f"{error} A mask is a tree of bools, or a function that gives one.")
     if isinstance(mask, str):
         raise TypeError(f"{name} must be a tree of bools or a function, such as exclude({mask!r}).")
 
 
-def by_leaf(name: str, setting: Any, tree: Any) -> list[Any]:
+def by_leaf(name: str, setting: PerLeaf, tree: optax.Params) -> list[object]:
     """The value of `setting` for each leaf of `tree`, None leaves included.
 
     `setting` is a tree, a prefix of one, or a function from `tree` to either. It is matched by
@@ -94,12 +107,14 @@ def by_leaf(name: str, setting: Any, tree: Any) -> list[Any]:
         return []
     if callable(setting) and all(map(callable, jax.tree.leaves(setting))):
         # NNX gives variables to init and arrays to update. The function must see the same paths.
-        setting = setting(jax.tree.map(trees.unwrap, tree, is_leaf=trees.is_variable))
+        arrays = jax.tree.map(trees.unwrap, tree, is_leaf=trees.is_variable)
+        # Likewise, an Equinox model has functions where its gradients have None.
+        setting = setting(map_numeric(lambda leaf: leaf, arrays))
     values = dict(trees.leaves_with_paths(setting, is_none))
     found = []
     for path, leaf in leaves:
         prefix = next((path[:n] for n in range(len(path) + 1) if path[:n] in values), None)
-        if prefix is None and leaf is not None:
+        if prefix is None and is_numeric(leaf):
             raise ValueError(
                 f"{name} has no entry for the parameter {trees.show(path)}. "
                 f"Its entries look like {[trees.show(p) for p in list(values)[:5]]}."
@@ -111,7 +126,7 @@ def by_leaf(name: str, setting: Any, tree: Any) -> list[Any]:
     return found
 
 
-def flags(name: str, mask: Any, tree: Any) -> list[bool]:
+def flags(name: str, mask: PerLeaf, tree: optax.Params) -> list[bool]:
     """Whether `mask` selects each leaf of `tree`. None selects all."""
     if mask is None:
         return [True] * len(jax.tree.leaves(tree, is_none))

@@ -1,7 +1,5 @@
 """Gradient centralization."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -11,7 +9,7 @@ from optax_ranger._core.leaves import Leaves, cast, per_leaf, working_dtype
 
 
 @per_leaf()
-def _leaf(g: Any, min_ndim: Any) -> jax.Array:
+def _centralized(g: jax.Array, min_ndim: jax.typing.ArrayLike) -> jax.Array:
     g = cast(g, working_dtype(g))
     if g.ndim < 2 or g.size == 0:
         return g
@@ -20,7 +18,7 @@ def _leaf(g: Any, min_ndim: Any) -> jax.Array:
 
 
 def centralize_gradients(
-    min_ndim: jax.typing.ArrayLike = 2, *, mask: Any = None
+    min_ndim: jax.typing.ArrayLike = 2, *, mask: masks.PerLeaf = None
 ) -> optax.GradientTransformationExtraArgs:
     """Subtracts from each output unit's gradient its mean over the inputs.
 
@@ -39,17 +37,22 @@ def centralize_gradients(
         [[-1.0, -10.0], [1.0, 10.0]]
     """
     checks.whole_number("min_ndim", min_ndim, least=2)
-    masks.check_mask("mask", mask)
+    masks.check_mask("mask", mask, min_ndim)
 
-    def init(params: Any) -> optax.EmptyState:
+    def init(params: optax.Params) -> optax.EmptyState:
         masks.flags("mask", mask, params)
         return optax.EmptyState()
 
-    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+    def update(
+        updates: optax.Updates,
+        state: optax.EmptyState,
+        params: optax.Params = None,
+        **extra_args: object,
+    ) -> tuple[optax.Updates, optax.EmptyState]:
         leaves = Leaves(updates, params)
         selected = masks.flags("mask", mask, updates)
         new = {
-            i: _leaf(leaves.gradients[i], min_ndim) if selected[i] else leaves.gradients[i]
+            i: _centralized(leaves.gradients[i], min_ndim) if selected[i] else leaves.gradients[i]
             for i in leaves.trained
         }
         return leaves.updates(new), state

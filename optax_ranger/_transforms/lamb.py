@@ -1,123 +1,155 @@
 """The direction of LAMB."""
 
-import collections
 import functools
-import itertools
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike, DTypeLike
 
-from optax_ranger._core import checks, masks, schema
-from optax_ranger._core.leaves import Leaves, cast, per_leaf
-from optax_ranger._transforms import moments, norms, trust
-from optax_ranger._transforms.moments import Coefficients
+from optax_ranger._core import checks, masks, schema, xla
+from optax_ranger._core.leaves import Leaves, cast, per_leaf, working_dtype
+from optax_ranger._transforms import moments, norms, storage, trust
+from optax_ranger._transforms.moments import Coefficients, Moments
+from optax_ranger._transforms.storage import Storage
 
-_TINY = 2**13
+_PLAIN = {**moments.COUNTS, "mu": schema.MOMENT, "nu": schema.MOMENT}
 
 
-@schema.state(
-    "adam",
-    count=schema.STATISTIC,
-    mu=schema.MOMENT,
-    nu=schema.MOMENT,
-    weight_decay_count=schema.CLOCK,
-)
+@schema.state("adam", **_PLAIN)
 class ScaleByLambState(NamedTuple):
     """The state of `scale_by_lamb`."""
 
     count: jax.Array  # type: ignore[assignment]  # updates since the moments were zero
-    mu: Any
-    nu: Any
+    mu: optax.Updates
+    nu: optax.Updates
     weight_decay_count: jax.Array  # all updates: a reset must not rewind a schedule
 
 
-class _Layout(NamedTuple):
+@schema.state("adam", **_PLAIN, trust_ratios=schema.DIAGNOSTIC)
+class RecordingLambState(NamedTuple):
+    """The state of `scale_by_lamb(record_trust_ratios=True)`."""
+
+    count: jax.Array  # type: ignore[assignment]
+    mu: optax.Updates
+    nu: optax.Updates
+    weight_decay_count: jax.Array
+    trust_ratios: optax.Params  # those of the last update, as `trust.init_ratios` lays them out
+
+
+@schema.state("adam", **moments.COUNTS, **storage.compact_fields(), trust_ratios=schema.DIAGNOSTIC)
+class CompactLambState(NamedTuple):
+    """The state of `scale_by_lamb(compact=True)`. Its moments are the codes of `storage`."""
+
+    count: jax.Array  # type: ignore[assignment]
+    mu: optax.Updates
+    nu: optax.Updates
+    weight_decay_count: jax.Array
+    mu_shift: jax.Array
+    rounding_count: jax.Array
+    trust_ratios: optax.Params | None = None
+
+
+_State = ScaleByLambState | RecordingLambState | CompactLambState
+
+
+class _Options(NamedTuple):
     """What is static about one leaf."""
 
     decayed: bool
     adapted: bool
     norm_axes: tuple[int, ...]
-    shard_axes: tuple[Any, ...]
+    shard_axes: tuple[Hashable, ...]
+
+
+class _Layer(NamedTuple):
+    """The arrays that one leaf's direction is made of."""
+
+    moments: Moments
+    param: jax.Array
+
+
+class _Scalars(NamedTuple):
+    """The scalars that every leaf's direction is made of."""
+
+    coefficients: Coefficients
+    storage: Storage
 
 
 @per_leaf()
-def _advance(g: Any, m: Any, v: Any, p: Any, c: Coefficients) -> tuple[Any, ...]:
-    """The new moments and the parameter, in working precision."""
-    g = moments.in_working_dtype(g, m, v)
-    return *moments.advance(g, m, v, c.like(g)), cast(p, g.dtype)
+def _advance(
+    g: jax.Array, stored: Moments, p: jax.Array, c: Coefficients, source: Storage, target: Storage
+) -> tuple[_Layer, Moments]:
+    """One leaf after the gradient `g`, and its moments to store."""
+    held, stored = target.store(moments.advance(source.load(stored), g, c), like=stored)
+    return _Layer(held, p), stored
 
 
-def _direction(m: Any, v: Any, p: Any, c: Coefficients, layout: _Layout) -> jax.Array:
-    return moments.direction(None, m, v, p if layout.decayed else None, c)
+def _weights(param: jax.Array, scalars: None) -> jax.Array:
+    return cast(param, working_dtype(param))
 
 
-@per_leaf("layout")
-def _ratios(
-    group: list[tuple[Any, ...]], c: Coefficients, bounds: Any, one: Any, layout: _Layout
+def _direction(layer: _Layer, scalars: _Scalars, decayed: bool) -> jax.Array:
+    """`m̂ / (sqrt(v̂ + eps_root) + eps) + weight_decay·p`."""
+    p = layer.param if decayed else None
+    return scalars.storage.direction(layer.moments, scalars.coefficients, p)
+
+
+@per_leaf("options")
+def _trust_ratios(
+    layers: list[_Layer],
+    scalars: _Scalars,
+    bounds: tuple[trust.Bounds, trust.Bounds],
+    true: jax.Array,
+    options: _Options,
 ) -> list[jax.Array]:
-    """The trust ratio of each `(m, v, p)` in `group`."""
+    """`‖p‖ / ‖direction‖` for each of `layers`."""
+    direction_of = functools.partial(_direction, decayed=options.decayed)
 
-    def ratio(m: Any, v: Any, p: Any) -> jax.Array:
-        direction = functools.partial(_direction, c=c.like(p), layout=layout)
+    def ratio(layer: _Layer) -> jax.Array:
         sums = (
-            norms.squares(lambda p: p, [p], layout.norm_axes, one),
-            norms.squares(direction, [m, v, p], layout.norm_axes, one),
+            norms.squares(_weights, layer.param, None, options.norm_axes, true),
+            norms.squares(direction_of, layer, scalars, options.norm_axes, true),
         )
-        if layout.shard_axes:
-            sums = jax.lax.psum(sums, layout.shard_axes)
+        if options.shard_axes:
+            sums = jax.lax.psum(sums, options.shard_axes)
         return trust.trust_ratio(*sums, *bounds)
 
-    if len(group) == 1:
-        return [ratio(*group[0])]
-    ratios = jax.vmap(ratio)(*map(jnp.stack, zip(*group, strict=True)))
-    # On a CPU, a slice fused into its leaf's update would make that a new kernel to compile.
-    return jax.lax.platform_dependent(
-        ratios, cpu=lambda ratios: jax.lax.optimization_barrier(list(ratios)), default=list
-    )
+    return xla.map_stacked(ratio, layers)
 
 
-@per_leaf("layout")
-def _update(m: Any, v: Any, p: Any, ratio: Any, c: Coefficients, layout: _Layout) -> jax.Array:
-    c = c.like(p)
+@per_leaf("options")
+def _step(
+    layer: _Layer, scalars: _Scalars, ratio: jax.Array | None, options: _Options
+) -> jax.Array:
+    """`ratio·direction`, where a leaf that is not adapted has no ratio."""
+    direction_of = functools.partial(_direction, decayed=options.decayed)
     if ratio is None:
-        return _direction(m, v, p, c, layout)
-    if len(layout.norm_axes) < p.ndim:
-        ratio = jnp.expand_dims(ratio, layout.norm_axes)
-    # The direction is computed again rather than stored for the whole tree. The select changes
-    # no number; it only keeps XLA from seeing that the two are the same.
-    c = c._replace(nu=jnp.where(ratio >= 0, c.nu, ratio))
-    return cast(ratio, p.dtype) * _direction(m, v, p, c, layout)
-
-
-def _groups(operands: dict[int, tuple[Any, ...]], layouts: list[_Layout]) -> list[list[int]]:
-    """The leaves one by one, but tiny ones of one kind together.
-
-    A bias's norms take a dozen kernels, which cost more to compile and to launch than to run.
-    Leaves that may be sharded stay apart, since stacking them could move them between devices.
-    """
-    groups = collections.defaultdict(list)
-    for i, arrays in operands.items():
-        is_tiny = jnp.size(arrays[0]) <= _TINY and norms.most_shards(arrays) == 1
-        groups[(*map(jax.typeof, arrays), layouts[i]) if is_tiny else i].append(i)
-    return list(groups.values())
+        return direction_of(layer, scalars)
+    if ratio.ndim:
+        ratio = jnp.expand_dims(ratio, options.norm_axes)
+    direction = xla.recompute(direction_of, layer, scalars, after=ratio)
+    return cast(ratio, direction.dtype) * direction
 
 
 def scale_by_lamb(
-    b1: jax.typing.ArrayLike = 0.9,
-    b2: jax.typing.ArrayLike = 0.999,
-    eps: jax.typing.ArrayLike = 1e-6,
-    eps_root: jax.typing.ArrayLike = 0.0,
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike = 1e-6,
+    eps_root: ArrayLike = 0.0,
     weight_decay: optax.ScalarOrSchedule = 0.0,
-    mask: Any = None,
+    mask: masks.PerLeaf = None,
     *,
-    trust_mask: Any = None,
-    norm_bounds: tuple[Any, Any] | None = None,
-    trust_bounds: tuple[Any, Any] | None = None,
-    stack_axes: Any = None,
-    axis_name: Any = None,
-    mu_dtype: Any = None,
+    trust_mask: masks.PerLeaf = None,
+    norm_bounds: trust.Bounds = None,
+    trust_bounds: trust.Bounds = None,
+    stack_axes: masks.PerLeaf = None,
+    axis_name: trust.AxisNames = None,
+    mu_dtype: DTypeLike | None = None,
+    compact: bool = False,
+    record_trust_ratios: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """The direction of `lamb`, before the learning rate and its minus sign.
 
@@ -131,58 +163,75 @@ def scale_by_lamb(
         >>> print(f"{jnp.linalg.norm(direction):.3f}")
         5.000
     """
-    moments.check_arguments(b1, b2, eps, eps_root, weight_decay, mask, mu_dtype)
-    masks.check_mask("trust_mask", trust_mask)
+    moments.check_arguments(b1, b2, eps, eps_root, weight_decay, mask)
+    storage.check_arguments(mu_dtype, compact, b1, b2)
+    masks.check_mask("trust_mask", trust_mask, eps_root)
     trust.check_bounds("norm_bounds", norm_bounds)
     trust.check_bounds("trust_bounds", trust_bounds)
     trust.check_stack_axes(stack_axes)
+    checks.switch("record_trust_ratios", record_trust_ratios)
+    plain_class = RecordingLambState if record_trust_ratios else ScaleByLambState
+    state_class = CompactLambState if compact else plain_class
 
-    def init(params: Any) -> ScaleByLambState:
+    def init(params: optax.Params) -> _State:
         masks.flags("mask", mask, params)
         masks.flags("trust_mask", trust_mask, params)
         trust.norm_axes(stack_axes, params)
-        return ScaleByLambState(
-            count=jnp.zeros((), jnp.int32),
-            mu=moments.init_mu(params, mu_dtype),
-            nu=moments.init_nu(params),
-            weight_decay_count=jnp.zeros((), jnp.int32),
-        )
+        fields = moments.init_counts() | storage.init(params, mu_dtype, compact)
+        if compact:
+            fields |= storage.init_scalars(b1, b2)
+        if record_trust_ratios:
+            fields["trust_ratios"] = trust.init_ratios(stack_axes, params)
+        return state_class(**fields)
 
-    def update(
-        updates: Any, state: Any, params: Any = None, **extra_args: Any
-    ) -> tuple[Any, ScaleByLambState]:
-        checks.has_params("LAMB", params)
-        count = optax.safe_increment(state.count)
-        decay = moments.decay_at(weight_decay, state.weight_decay_count)
-        c = moments.coefficients(count, b1, b2, eps, eps_root, decay)
-        leaves = Leaves(updates, params)
-        columns = zip(
+    def options_of(updates: optax.Updates, params: optax.Params, leaves: Leaves) -> list[_Options]:
+        columns = (
             moments.decayed_leaves(weight_decay, mask, updates, params),
             masks.flags("trust_mask", trust_mask, updates),
             trust.norm_axes(stack_axes, updates),
             trust.shard_axes(axis_name, leaves.params),
-            strict=True,
         )
-        layouts = [_Layout(*row) for row in columns]
-        bounds, one = (norm_bounds, trust_bounds), count > 0
-        mu, nu = leaves.of(state.mu), leaves.of(state.nu)
+        return [_Options(*row) for row in zip(*columns, strict=True)]
+
+    def update(
+        updates: optax.Updates, state: _State, params: optax.Params = None, **extra_args: object
+    ) -> tuple[optax.Updates, _State]:
+        checks.has_params("LAMB", params)
+        checks.state_class("LAMB", state, state_class)
+        leaves = Leaves(updates, params)
+        options = options_of(updates, params, leaves)
+        count = optax.safe_increment(state.count)
+        decay = moments.decay_at(weight_decay, state.weight_decay_count)
+        c = moments.coefficients(count, b1, b2, eps, eps_root, decay)
+        store = storage.Store(state, leaves, compact, b1, b2)
+        scalars, c_for = _Scalars(c, store.result), xla.merge_small_kernels(c)
+        bounds, true = (norm_bounds, trust_bounds), xla.runtime_true(count)
+
         operands = {
-            i: (leaves.gradients[i], mu[i], nu[i], leaves.params[i]) for i in leaves.trained
+            i: (leaves.gradients[i], store.stored[i], leaves.params[i]) for i in leaves.trained
         }
-        new, merging = {}, moments.in_one_vector(c)
-        # Group by group: XLA's GPU backend keeps to this order, and so to one leaf's scratch.
-        for group in _groups(operands, layouts):
-            layout = layouts[group[0]]
-            advanced = [_advance(*operands[i], merging if len(group) > 1 else c) for i in group]
-            ratios = _ratios(advanced, c, bounds, one, layout) if layout.adapted else []
-            for i, (m, v, p), ratio in itertools.zip_longest(group, advanced, ratios):
-                new[i] = _update(m, v, p, ratio, c, layout)
-                mu[i], nu[i] = cast(m, mu[i].dtype), v
-        return leaves.updates(new), ScaleByLambState(
-            count=count,
-            mu=leaves.tree(mu),
-            nu=leaves.tree(nu),
-            weight_decay_count=optax.safe_increment(state.weight_decay_count),
+        layers, ratios, steps = {}, {}, {}
+        for group in xla.stackable(operands, options):
+            own = options[group[0]]
+            for i in group:
+                layers[i], store.stored[i] = _advance(
+                    *operands[i],
+                    c_for(leaves.gradients[i]) if len(group) > 1 else c,
+                    store.source,
+                    store.targets[i],
+                )
+            if own.adapted:
+                found = _trust_ratios([layers[i] for i in group], scalars, bounds, true, own)
+                ratios.update(zip(group, found, strict=True))
+            steps.update({i: _step(layers[i], scalars, ratios.get(i), own) for i in group})
+
+        fields = store.fields()
+        if record_trust_ratios:
+            fields["trust_ratios"] = trust.record(
+                getattr(state, "trust_ratios", None), ratios, leaves, count
+            )
+        return leaves.updates(steps), state._replace(
+            count=count, weight_decay_count=optax.safe_increment(state.weight_decay_count), **fields
         )
 
     return optax.GradientTransformationExtraArgs(init, update)

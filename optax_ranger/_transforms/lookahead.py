@@ -1,54 +1,156 @@
 """Lookahead on plain parameters."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jax.typing import ArrayLike, DTypeLike
 
-from optax_ranger._core import checks, schema
+from optax_ranger._core import checks, schema, xla
 from optax_ranger._core.leaves import (
+    DType,
     Leaves,
     cast,
     dtype_of,
+    is_trained,
+    map_numeric,
     per_leaf,
     widen,
     working_dtype,
     zeros,
 )
 from optax_ranger._state.reset import reset_if
+from optax_ranger._transforms import rounding
 from optax_ranger._transforms.master import check_outermost
+
+_SLOW = schema.weights("slow", valid_if="since_sync")
+
+
+@schema.state("lookahead", fast_state=schema.INNER, slow_snapshot=_SLOW, since_sync=schema.PROGRESS)
+class LookaheadState(NamedTuple):
+    """The state of `lookahead`. While `since_sync` is 0, the slow weights are the parameters."""
+
+    fast_state: optax.OptState
+    slow_snapshot: optax.Params
+    since_sync: jax.Array
+
+
+def _slow_weights(displacement: jax.Array, at: schema.Context) -> jax.Array:
+    if not is_trained(displacement):
+        return cast(at.param, displacement.dtype)
+    dtype = working_dtype(displacement)
+    return cast(at.param, dtype) - cast(displacement, dtype)
+
+
+def _displacement(slow: jax.Array, at: schema.Context) -> jax.Array:
+    if not is_trained(slow):
+        return jnp.zeros_like(slow, at.dtype)
+    dtype = working_dtype(slow)
+    return cast(cast(at.param, dtype) - cast(slow, dtype), at.dtype)
 
 
 @schema.state(
     "lookahead",
     fast_state=schema.INNER,
-    slow_snapshot=schema.weights("slow", valid_if="since_sync"),
+    displacement=_SLOW.named("slow_snapshot").encoded(
+        schema.Codec(_slow_weights, _displacement, needs_param=True)
+    ),
     since_sync=schema.PROGRESS,
+    rounding_count=schema.PROGRESS,
 )
-class LookaheadState(NamedTuple):
-    """The state of `lookahead`. While `since_sync` is 0, the slow weights are the parameters."""
+class CompactLookaheadState(NamedTuple):
+    """The state of `lookahead(compact=True)`."""
 
-    fast_state: Any
-    slow_snapshot: Any
+    fast_state: optax.OptState
+    displacement: optax.Params  # the parameters minus the slow weights, unless `since_sync` is 0
     since_sync: jax.Array
+    rounding_count: jax.Array
+
+
+_State = LookaheadState | CompactLookaheadState
+
+
+class _Window(NamedTuple):
+    """Where an update stands between two syncs."""
+
+    is_first: jax.Array
+    is_last: jax.Array
+    slow_step_size: ArrayLike
+
+    def update(self, u: jax.Array, to_slow: jax.Array) -> jax.Array:
+        """The fast step `u`, or at a sync the step to `slow + slow_step_size·(p + u - slow)`."""
+        size = cast(self.slow_step_size, u.dtype)
+        return jnp.where(self.is_last, size * u + (1 - size) * to_slow, u)
+
+    def snapshot(self, p: jax.Array, old: jax.Array) -> jax.Array:
+        """The slow weights. They are copied after a sync, not at it: XLA then works in place."""
+        return jnp.where(self.is_first, cast(p, old.dtype), old)
 
 
 @per_leaf()
-def _leaf(u: Any, p: Any, snapshot: Any, first: Any, sync: Any, step_size: Any) -> tuple[Any, Any]:
-    # Snapshot now, not at the sync: XLA then needs no copy.
-    snapshot = jnp.where(first, cast(p, snapshot.dtype), snapshot)
+def _step(u: jax.Array, p: jax.Array, slow: jax.Array, window: _Window) -> xla.Pair:
+    dtype, slow = working_dtype(p), window.snapshot(p, slow)
+    return window.update(cast(u, dtype), cast(slow, dtype) - cast(p, dtype)), slow
+
+
+@per_leaf("update_dtype")
+def _compact_step(
+    u: jax.Array,
+    p: jax.Array,
+    old: jax.Array,
+    window: _Window,
+    seed: jax.Array,
+    update_dtype: DType,
+) -> xla.Pair:
     dtype = working_dtype(p)
-    u, step_size = cast(u, dtype), cast(step_size, dtype)
-    back = cast(snapshot, dtype) - cast(p, dtype)
-    return jnp.where(sync, step_size * u + (1 - step_size) * back, u), snapshot
+    moved = u = cast(u, dtype)
+    if p.dtype != dtype:  # 16-bit parameters move by what is left of `u` after rounding.
+        rounded = u if update_dtype == dtype else xla.round_to(u, update_dtype)
+        moved = xla.round_to(cast(p, dtype) + rounded, p.dtype) - cast(p, dtype)
+    new = jnp.where(window.is_first, 0, cast(old, dtype)) + moved
+    if old.dtype == jnp.bfloat16:
+        new = rounding.stochastic_bfloat16(new, seed)
+    return window.update(u, moved - cast(new, dtype)), new
+
+
+def _snapshots(
+    steps: list[jax.Array], leaves: Leaves, state: LookaheadState, window: _Window
+) -> tuple[dict[int, jax.Array], LookaheadState]:
+    slow, new = leaves.flatten(state.slow_snapshot), {}
+    for i in leaves.trained:
+        new[i], slow[i] = _step(steps[i], leaves.params[i], slow[i], window)
+    for i in leaves.others():  # A frozen leaf has slow weights too: itself.
+        slow[i] = map_numeric(window.snapshot, leaves.params[i], slow[i])
+    return new, state._replace(slow_snapshot=leaves.unflatten(slow))
+
+
+def _displacements(
+    steps: list[jax.Array], leaves: Leaves, state: CompactLookaheadState, window: _Window
+) -> tuple[dict[int, jax.Array], CompactLookaheadState]:
+    count, moves, new = state.rounding_count + 1, leaves.flatten(state.displacement), {}
+    seeds = rounding.seeds("lookahead", count, leaves)
+    for i in leaves.trained:
+        new[i], moves[i] = _compact_step(
+            steps[i], leaves.params[i], moves[i], window, seeds[i], leaves.update_dtype(i)
+        )
+    for i in leaves.others():
+        moves[i] = jax.tree.map(lambda x: window.snapshot(jnp.zeros_like(x), x), moves[i])
+    return new, state._replace(displacement=leaves.unflatten(moves), rounding_count=count)
+
+
+def _displacement_dtype(p: jax.Array) -> DTypeLike:
+    return jnp.bfloat16 if working_dtype(p) == np.float32 else dtype_of(p)
 
 
 def lookahead(
     fast_optimizer: optax.GradientTransformation,
-    sync_period: jax.typing.ArrayLike = 6,
-    slow_step_size: jax.typing.ArrayLike = 0.5,
+    sync_period: ArrayLike = 6,
+    slow_step_size: ArrayLike = 0.5,
     reset_state: bool = False,
+    *,
+    compact: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Lookahead around any optimizer, with the slow weights in the optimizer's state.
 
@@ -63,6 +165,8 @@ def lookahead(
         slow_step_size: How far the slow weights move toward the fast ones, from 0 to 1.
         reset_state: Reset the fast optimizer's moments at each sync. Schedules, progress, the
             decay scale and the monitor go on.
+        compact: Store the distance from the slow weights in 2 bytes a parameter, in place of the
+            slow weights themselves.
 
     Examples:
         >>> tx = orx.lookahead(optax.sgd(0.1), sync_period=5)
@@ -77,35 +181,36 @@ def lookahead(
     checks.transformation("fast_optimizer", fast_optimizer)
     checks.whole_number("sync_period", sync_period, least=1, below=2**31)
     checks.hyperparameter("slow_step_size", slow_step_size, least=0, most=1)
+    checks.switch("compact", compact)
     fast = optax.with_extra_args_support(fast_optimizer)
 
-    def init(params: Any) -> LookaheadState:
-        fast_state = fast.init(widen(params))
+    def init(params: optax.Params) -> _State:
+        fast_state, since_sync = fast.init(widen(params)), jnp.zeros((), jnp.int32)
         check_outermost("lookahead", fast_state, params)
-        return LookaheadState(fast_state, zeros(params, dtype_of), jnp.zeros((), jnp.int32))
+        if compact:
+            displacement = zeros(params, _displacement_dtype)
+            return CompactLookaheadState(
+                fast_state, displacement, since_sync, rounding.init_count()
+            )
+        return LookaheadState(fast_state, zeros(params, dtype_of), since_sync)
 
     def update(
-        updates: Any, state: Any, params: Any = None, **extra_args: Any
-    ) -> tuple[Any, LookaheadState]:
+        updates: optax.Updates, state: _State, params: optax.Params = None, **extra_args: object
+    ) -> tuple[optax.Updates, _State]:
         checks.has_params("lookahead", params)
+        checks.state_class("lookahead", state, CompactLookaheadState if compact else LookaheadState)
         leaves = Leaves(updates, params, rows=True)
         steps, fast_state = leaves.through(fast, state.fast_state, params, extra_args)
-        first = state.since_sync == 0
         sync = state.since_sync >= cast(sync_period, jnp.int32) - 1
-        snapshot = leaves.of(state.slow_snapshot)
-        new = {}
-        for i in leaves.trained:
-            new[i], snapshot[i] = _leaf(
-                steps[i], leaves.params[i], snapshot[i], first, sync, slow_step_size
-            )
-        for i in leaves.others():  # A frozen leaf has slow weights too: itself.
-            snapshot[i] = jax.tree.map(
-                lambda p, s: jnp.where(first, cast(p, s.dtype), s), leaves.params[i], snapshot[i]
-            )
+        window = _Window(state.since_sync == 0, sync, slow_step_size)
+        if isinstance(state, CompactLookaheadState):
+            new, state = _displacements(steps, leaves, state, window)
+        else:
+            new, state = _snapshots(steps, leaves, state, window)
         if reset_state:
             synced = [p + new[i] if i in new else p for i, p in enumerate(widen(leaves.params))]
-            fast_state = reset_if(sync, fast_state, fast.init(leaves.tree(synced)))
+            fast_state = reset_if(sync, fast_state, fast.init(leaves.unflatten(synced)))
         since_sync = jnp.where(sync, 0, state.since_sync + 1)
-        return leaves.updates(new), LookaheadState(fast_state, leaves.tree(snapshot), since_sync)
+        return leaves.updates(new), state._replace(fast_state=fast_state, since_sync=since_sync)
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -1,35 +1,49 @@
 """Adam's moments and the direction made of them, shared by RAdam and LAMB."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.typing import ArrayLike
 
-from optax_ranger._core import checks, masks
-from optax_ranger._core.leaves import cast, real_dtype, widest_float, working_dtype, zeros
+from optax_ranger._core import checks, masks, schema
+from optax_ranger._core.leaves import cast, widest_float
 
-# Stands in for a rate of 0, whose logarithm would put NaN into gradients.
-_SMALLEST_RATE = 1e-30
+# Stands in for a beta of 0, whose logarithm would put NaN into gradients.
+_SMALLEST_BETA = 1e-30
+COUNTS = {"count": schema.STATISTIC, "weight_decay_count": schema.CLOCK}
 
 
-class Rate(NamedTuple):
+class Beta(NamedTuple):
     """The decay rate `b` of an average, in the two forms that keep their digits as b nears 1."""
 
-    complement: Any  # 1 - b
-    alpha: Any  # -log(b)
+    complement: float | jax.Array  # 1 - b
+    alpha: float | jax.Array  # -log(b)
 
     @classmethod
-    def of(cls, b: Any) -> "Rate":
+    def of(cls, b: ArrayLike) -> "Beta":
         """A Python number is converted on the host, before it is rounded to float32."""
         if not isinstance(b, jax.Array):
-            return cls(1 - float(b), -math.log(max(float(b), _SMALLEST_RATE)))
-        b = jnp.maximum(cast(b, widest_float()), _SMALLEST_RATE)
+            value = float(np.asarray(b))
+            return cls(1 - value, -math.log(max(value, _SMALLEST_BETA)))
+        b = jnp.maximum(cast(b, widest_float()), _SMALLEST_BETA)
         return cls(1 - b, -jnp.where(b > 0.5, jnp.log1p(jnp.maximum(b, 0.5) - 1), jnp.log(b)))
 
     def correction(self, t: jax.Array) -> jax.Array:
         """`1 - b**t`."""
         return -jnp.expm1(-t * self.alpha)
+
+
+class Moments(NamedTuple):
+    """One leaf's moments, as numbers or as a storage keeps them."""
+
+    mu: jax.Array
+    nu: jax.Array
+    nu_max: jax.Array | None = None  # None without AMSGrad
 
 
 class Coefficients(NamedTuple):
@@ -39,22 +53,21 @@ class Coefficients(NamedTuple):
     each leaf is one expression with no select.
     """
 
-    mu_step: Any
-    nu_step: Any
-    mu: Any
-    nu: Any
-    root: Any
-    eps: Any
-    decay: Any
-    gradient: Any = None
+    mu_step: jax.Array
+    nu_step: jax.Array
+    mu: jax.Array
+    nu: jax.Array
+    root: jax.Array
+    eps: jax.Array
+    decay: jax.Array
+    gradient: jax.Array | None = None
 
-    def like(self, leaf: jax.Array) -> "Coefficients":
-        """In the dtypes in which each meets a leaf of `leaf`'s working dtype."""
-        dtype = working_dtype(leaf)
+    def like(self, moments: Moments) -> "Coefficients":
+        """In the dtypes in which each meets these moments."""
         on_magnitudes = ("nu_step", "nu", "root", "eps")
         return self._replace(
             **{
-                name: cast(value, real_dtype(dtype) if name in on_magnitudes else dtype)
+                name: cast(value, (moments.nu if name in on_magnitudes else moments.mu).dtype)
                 for name, value in self._asdict().items()
                 if value is not None
             }
@@ -62,44 +75,31 @@ class Coefficients(NamedTuple):
 
 
 def coefficients(
-    count: jax.Array, b1: Any, b2: Any, eps: Any, eps_root: Any, decay: Any, nesterov: bool = False
+    count: jax.Array,
+    b1: ArrayLike,
+    b2: ArrayLike,
+    eps: ArrayLike,
+    eps_root: ArrayLike,
+    decay: ArrayLike,
+    nesterov: bool = False,
 ) -> Coefficients:
     """Adam's coefficients at update `count`, from 1."""
     t = cast(count, widest_float())
-    first, second = Rate.of(b1), Rate.of(b2)
+    first, second = Beta.of(b1), Beta.of(b2)
     mu, gradient = 1 / first.correction(t), None
     if nesterov:
         mu, gradient = (1 - first.complement) / first.correction(t + 1), first.complement * mu
-    nu = 1 / second.correction(t)
-    values = Coefficients(
-        first.complement, second.complement, mu, nu, eps_root, eps, decay, gradient
-    )
-    return jax.tree.map(lambda x: cast(x, t.dtype), values)
+    values = first.complement, second.complement, mu, 1 / second.correction(t), eps_root, eps, decay
+    return Coefficients(*jax.tree.map(lambda x: cast(x, t.dtype), (*values, gradient)))
 
 
-@jax.jit
-def in_one_vector(c: Coefficients) -> Coefficients:
-    """The same values, which a GPU then reads from one vector.
-
-    XLA's GPU backend merges kernels of one shape that share an operand, unless that is a scalar.
-    So the leaves that are given these take a few launches between them instead of one each.
-    """
-    values, treedef = jax.tree.flatten(c)
-    vector = jax.lax.platform_dependent(
-        jnp.stack(values), cuda=jax.lax.optimization_barrier, default=lambda vector: vector
-    )
-    return jax.tree.unflatten(treedef, list(vector))
-
-
-def _is_float_dtype(dtype: Any) -> bool:
-    try:
-        return jnp.issubdtype(jnp.dtype(dtype), jnp.floating)
-    except TypeError:
-        return False
+def init_counts() -> dict[str, jax.Array]:
+    """The counters that every state of moments has, at zero."""
+    return {name: jnp.zeros((), jnp.int32) for name in COUNTS}
 
 
 def check_arguments(
-    b1: Any, b2: Any, eps: Any, eps_root: Any, weight_decay: Any, mask: Any, mu_dtype: Any
+    b1: object, b2: object, eps: object, eps_root: object, weight_decay: object, mask: object
 ) -> None:
     """Checks the arguments that RAdam and LAMB have in common."""
     checks.hyperparameter("b1", b1, least=0, below=1)
@@ -108,23 +108,7 @@ def check_arguments(
     checks.hyperparameter("eps_root", eps_root, least=0)
     if not callable(weight_decay):
         checks.hyperparameter("weight_decay", weight_decay, least=0)
-    masks.check_mask("mask", mask)
-    if isinstance(mu_dtype, jax.Array):
-        raise checks.static_args_error("mu_dtype", mu_dtype)
-    if mu_dtype is not None and not _is_float_dtype(mu_dtype):
-        raise ValueError(f"mu_dtype must be a floating-point dtype or None, got {mu_dtype!r}.")
-
-
-def init_mu(params: Any, mu_dtype: Any) -> Any:
-    """First moments of zero. Complex ones stay complex whatever `mu_dtype` is."""
-    return zeros(
-        params, lambda p: working_dtype(p) if mu_dtype is None or jnp.iscomplexobj(p) else mu_dtype
-    )
-
-
-def init_nu(params: Any) -> Any:
-    """Second moments of zero."""
-    return zeros(params, lambda p: real_dtype(working_dtype(p)))
+    masks.check_mask("mask", mask, eps_root)
 
 
 def squared_magnitude(x: jax.Array) -> jax.Array:
@@ -132,16 +116,21 @@ def squared_magnitude(x: jax.Array) -> jax.Array:
     return jnp.square(x.real) + jnp.square(x.imag) if jnp.iscomplexobj(x) else jnp.square(x)
 
 
-def in_working_dtype(g: jax.Array, m: jax.Array, v: jax.Array) -> jax.Array:
-    """The gradient in the precision of the second moment, which `init` took from the parameter."""
-    return cast(g, m.dtype if jnp.iscomplexobj(m) else v.dtype)
+def squarable(g: jax.Array) -> jax.Array:
+    """`g`, with finite values clipped to where `|g|²` is finite too: 1.3e19 in float32."""
+    if jnp.iscomplexobj(g):
+        return jax.lax.complex(squarable(g.real), squarable(g.imag))
+    limit = 0.7 * math.sqrt(np.finfo(g.dtype).max)
+    return jnp.where(jnp.abs(g) < jnp.inf, jnp.clip(g, -limit, limit), g)
 
 
-def advance(g: jax.Array, m: jax.Array, v: jax.Array, c: Coefficients) -> tuple[Any, Any]:
+def advance(old: Moments, g: jax.Array, c: Coefficients) -> Moments:
     """The moments after the gradient `g`."""
     # Not b·v + (1 - b)·g²: in float32 those two weights miss a sum of 1 by up to 0.3% of 1 - b.
-    m = cast(m, g.dtype)
-    return m + c.mu_step * (g - m), v + c.nu_step * (squared_magnitude(g) - v)
+    g, c = squarable(cast(g, old.mu.dtype)), c.like(old)
+    mu = old.mu + c.mu_step * (g - old.mu)
+    nu = old.nu + c.nu_step * (squared_magnitude(g) - old.nu)
+    return Moments(mu, nu, None if old.nu_max is None else jnp.maximum(old.nu_max, nu))
 
 
 @jax.custom_jvp
@@ -151,24 +140,44 @@ def sqrt(x: jax.Array) -> jax.Array:
 
 
 @sqrt.defjvp
-def _sqrt_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _sqrt_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
     root = sqrt(primals[0])
     return root, tangents[0] * jnp.where(root > 0, 0.5 / jnp.where(root > 0, root, 1), 0)
 
 
-def direction(g: Any, m: jax.Array, v: jax.Array, p: Any, c: Coefficients) -> jax.Array:
-    """The formula of `Coefficients`. `p` is None for a leaf without weight decay."""
-    numerator = c.mu * m if c.gradient is None else c.mu * m + c.gradient * g
-    u = numerator / cast(sqrt(c.nu * v + c.root) + c.eps, m.dtype)
+def _divide_by_root(x: jax.Array, square: jax.Array, eps: jax.Array) -> jax.Array:
+    return x / cast(sqrt(square) + eps, x.dtype)
+
+
+def direction(
+    moments: Moments,
+    c: Coefficients,
+    p: jax.Array | None,
+    g: jax.Array | None,
+    divide: Callable[[jax.Array, jax.Array, jax.Array], jax.Array] = _divide_by_root,
+) -> jax.Array:
+    """The formula of `Coefficients`. `p` is None without weight decay; `g` is for Nesterov."""
+    m, c = moments.mu, c.like(moments)
+    v = moments.nu if moments.nu_max is None else moments.nu_max
+    numerator = c.mu * m
+    if c.gradient is not None:
+        numerator += c.gradient * squarable(cast(g, m.dtype))
+    u = divide(numerator, c.nu * v + c.root, c.eps)
     return u if p is None else u + c.decay * cast(p, m.dtype)
 
 
-def decay_at(weight_decay: Any, updates_done: jax.Array) -> Any:
+def decay_at(weight_decay: optax.ScalarOrSchedule, updates_done: jax.Array) -> ArrayLike:
     """The weight decay of the next update."""
-    return weight_decay(updates_done) if callable(weight_decay) else weight_decay
+    decay: ArrayLike = weight_decay(updates_done) if callable(weight_decay) else weight_decay
+    return decay
 
 
-def decayed_leaves(weight_decay: Any, mask: Any, updates: Any, params: Any) -> list[bool]:
+def decayed_leaves(
+    weight_decay: optax.ScalarOrSchedule,
+    mask: masks.PerLeaf,
+    updates: optax.Updates,
+    params: optax.Params | None,
+) -> list[bool]:
     """Whether each leaf has weight decay."""
     selected = masks.flags("mask", mask, updates)
     # An array counts as a decay even if it is 0, since under jit that cannot be known.

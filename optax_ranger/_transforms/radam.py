@@ -1,47 +1,72 @@
 """The direction of rectified Adam."""
 
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike, DTypeLike
 
-from optax_ranger._core import checks, masks, schema
+from optax_ranger._core import checks, masks, schema, xla
 from optax_ranger._core.leaves import Leaves, cast, per_leaf, widest_float
-from optax_ranger._transforms import moments
-from optax_ranger._transforms.moments import Coefficients
+from optax_ranger._transforms import moments, storage
+from optax_ranger._transforms.moments import Coefficients, Moments
 from optax_ranger._transforms.rectifier import rectifier
 
-# Merged leaves wait for one another's gradients, which for large ones would cost memory.
-_MERGE_UP_TO = 2**16
+Unrectified = Literal["momentum", "skip"]
 
 
-@schema.state(
-    "adam",
-    count=schema.STATISTIC,
-    mu=schema.MOMENT,
-    nu=schema.MOMENT,
-    nu_max=schema.MOMENT,
-    weight_decay_count=schema.CLOCK,
-)
+@schema.state("adam", **moments.COUNTS, mu=schema.MOMENT, nu=schema.MOMENT, nu_max=schema.MOMENT)
 class ScaleByRAdamState(NamedTuple):
     """The state of `scale_by_radam`."""
 
     count: jax.Array  # type: ignore[assignment]  # updates since the moments were zero
-    mu: Any
-    nu: Any
-    nu_max: Any  # None without AMSGrad
+    mu: optax.Updates
+    nu: optax.Updates
+    nu_max: optax.Updates | None  # None without AMSGrad
     weight_decay_count: jax.Array  # all updates: a reset must not rewind a schedule
 
 
+@schema.state("adam", **moments.COUNTS, **storage.compact_fields())
+class CompactRAdamState(NamedTuple):
+    """The state of `scale_by_radam(compact=True)`. Its moments are the codes of `storage`."""
+
+    count: jax.Array  # type: ignore[assignment]
+    mu: optax.Updates
+    nu: optax.Updates
+    weight_decay_count: jax.Array
+    mu_shift: jax.Array
+    rounding_count: jax.Array
+
+
+@schema.state("adam", **moments.COUNTS, **storage.compact_fields(amsgrad=True))
+class CompactAMSGradState(NamedTuple):
+    """The same with `amsgrad=True`, where `nu` has another code."""
+
+    count: jax.Array  # type: ignore[assignment]
+    mu: optax.Updates
+    nu: optax.Updates
+    nu_max: optax.Updates
+    weight_decay_count: jax.Array
+    mu_shift: jax.Array
+    rounding_count: jax.Array
+
+
+_State = ScaleByRAdamState | CompactRAdamState | CompactAMSGradState
+
+
 @per_leaf()
-def _leaf(g: Any, m: Any, v: Any, v_max: Any, p: Any, c: Coefficients) -> tuple[Any, ...]:
-    g = moments.in_working_dtype(g, m, v)
-    c = c.like(g)
-    new_m, v = moments.advance(g, m, v, c)
-    v_max = None if v_max is None else jnp.maximum(v_max, v)
-    u = moments.direction(g, new_m, v if v_max is None else v_max, p, c)
-    return u, cast(new_m, m.dtype), v, v_max
+def _step(
+    g: jax.Array,
+    stored: Moments,
+    p: jax.Array | None,
+    c: Coefficients,
+    source: storage.Storage,
+    target: storage.Storage,
+) -> tuple[jax.Array, Moments]:
+    """One leaf's direction, and its moments to store."""
+    held, stored = target.store(moments.advance(source.load(stored), g, c), like=stored)
+    return target.direction(held, c, p, g), stored
 
 
 def _rectified(c: Coefficients, tractable: jax.Array, r: jax.Array, skip: bool) -> Coefficients:
@@ -58,19 +83,20 @@ def _rectified(c: Coefficients, tractable: jax.Array, r: jax.Array, skip: bool) 
 
 
 def scale_by_radam(
-    b1: jax.typing.ArrayLike = 0.9,
-    b2: jax.typing.ArrayLike = 0.999,
-    eps: jax.typing.ArrayLike = 1e-8,
-    eps_root: jax.typing.ArrayLike = 0.0,
-    threshold: jax.typing.ArrayLike = 5.0,
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike = 1e-8,
+    eps_root: ArrayLike = 0.0,
+    threshold: ArrayLike = 5.0,
     *,
     nesterov: bool = False,
     amsgrad: bool = False,
     weight_decay: optax.ScalarOrSchedule = 0.0,
-    mask: Any = None,
-    unrectified: str = "momentum",
+    mask: masks.PerLeaf = None,
+    unrectified: Unrectified = "momentum",
     eps_before_correction: bool = False,
-    mu_dtype: Any = None,
+    mu_dtype: DTypeLike | None = None,
+    compact: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """The direction of `radam`, before the learning rate and its minus sign.
 
@@ -84,47 +110,45 @@ def scale_by_radam(
         >>> print(f"{direction:.3f}")
         3.000
     """
-    moments.check_arguments(b1, b2, eps, eps_root, weight_decay, mask, mu_dtype)
+    moments.check_arguments(b1, b2, eps, eps_root, weight_decay, mask)
+    storage.check_arguments(mu_dtype, compact, b1, b2)
     checks.hyperparameter("threshold", threshold, least=4)
     checks.choice("unrectified", unrectified, ("momentum", "skip"))
+    compact_class = CompactAMSGradState if amsgrad else CompactRAdamState
 
-    def init(params: Any) -> ScaleByRAdamState:
+    def init(params: optax.Params) -> _State:
         masks.flags("mask", mask, params)
-        return ScaleByRAdamState(
-            count=jnp.zeros((), jnp.int32),
-            mu=moments.init_mu(params, mu_dtype),
-            nu=moments.init_nu(params),
-            nu_max=moments.init_nu(params) if amsgrad else None,
-            weight_decay_count=jnp.zeros((), jnp.int32),
-        )
+        fields = moments.init_counts() | storage.init(params, mu_dtype, compact, amsgrad)
+        if compact:
+            return compact_class(**fields, **storage.init_scalars(b1, b2))
+        return ScaleByRAdamState(**{"nu_max": None} | fields)
 
-    def update(
-        updates: Any, state: Any, params: Any = None, **extra_args: Any
-    ) -> tuple[Any, ScaleByRAdamState]:
-        leaves = Leaves(updates, params, state.mu)
-        decayed = moments.decayed_leaves(weight_decay, mask, updates, params)
-        count = optax.safe_increment(state.count)
-        decay = moments.decay_at(weight_decay, state.weight_decay_count)
+    def coefficients(count: jax.Array, decay: ArrayLike) -> Coefficients:
         c = moments.coefficients(count, b1, b2, eps, eps_root, decay, nesterov)
         if eps_before_correction:
             c = c._replace(eps=c.eps * jnp.sqrt(c.nu))
-        tractable, r = rectifier(cast(count, widest_float()), moments.Rate.of(b2), threshold)
-        c = _rectified(c, tractable, r, skip=unrectified == "skip")
+        tractable, r = rectifier(cast(count, widest_float()), moments.Beta.of(b2), threshold)
+        return _rectified(c, tractable, r, skip=unrectified == "skip")
 
-        mu, nu, nu_max = leaves.of(state.mu), leaves.of(state.nu), leaves.of(state.nu_max)
-        new, merging = {}, moments.in_one_vector(c)
+    def update(
+        updates: optax.Updates, state: _State, params: optax.Params = None, **extra_args: object
+    ) -> tuple[optax.Updates, _State]:
+        checks.state_class("RAdam", state, compact_class if compact else ScaleByRAdamState)
+        leaves = Leaves(updates, params, mirror=getattr(state, "nu_max" if amsgrad else "nu"))
+        decayed = moments.decayed_leaves(weight_decay, mask, updates, params)
+        count = optax.safe_increment(state.count)
+        decay = moments.decay_at(weight_decay, state.weight_decay_count)
+        c_for = xla.merge_small_kernels(coefficients(count, decay))
+        store, directions = storage.Store(state, leaves, compact, b1, b2), {}
         for i in leaves.trained:
-            p = leaves.params[i] if decayed[i] else None
-            own = merging if jnp.size(mu[i]) <= _MERGE_UP_TO else c
-            new[i], mu[i], nu[i], nu_max[i] = _leaf(
-                leaves.gradients[i], mu[i], nu[i], nu_max[i], p, own
+            g, p = leaves.gradients[i], leaves.params[i] if decayed[i] else None
+            directions[i], store.stored[i] = _step(
+                g, store.stored[i], p, c_for(g), store.source, store.targets[i]
             )
-        return leaves.updates(new), ScaleByRAdamState(
+        return leaves.updates(directions), state._replace(
             count=count,
-            mu=leaves.tree(mu),
-            nu=leaves.tree(nu),
-            nu_max=leaves.tree(nu_max) if amsgrad else None,
             weight_decay_count=optax.safe_increment(state.weight_decay_count),
+            **store.fields(),
         )
 
     return optax.GradientTransformationExtraArgs(init, update)

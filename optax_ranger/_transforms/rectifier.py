@@ -5,25 +5,24 @@ one near `t`. With `α = -log(b2)` and Langevin's function `L(y) = coth y - 1/y`
 is `ρ_t = t + L(α/2) - t·L(tα/2)`, which does not cancel while `tα` is small.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from optax_ranger._core.leaves import cast
-from optax_ranger._transforms.moments import Rate
+from optax_ranger._transforms.moments import Beta
 
 
 def _langevin(y: jax.Array) -> jax.Array:
     """`coth y - 1/y` for `y <= 1`, by its continued fraction."""
     terms = 9 if y.dtype == jnp.float64 else 5
-    denominator: Any = 2.0 * terms + 1
+    denominator: float | jax.Array = 2.0 * terms + 1
     for k in range(terms - 1, 0, -1):
         denominator = 2.0 * k + 1 + y * y / denominator
     return y / denominator
 
 
-def rectifier(t: jax.Array, b2: Rate, threshold: Any) -> tuple[jax.Array, jax.Array]:
+def rectifier(t: jax.Array, b2: Beta, threshold: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """Whether `ρ_t >= threshold`, and `r_t`, which has a meaning only if so."""
     alpha, complement = cast(b2.alpha, t.dtype), cast(b2.complement, t.dtype)
     rho_inf = 2 / complement - 1
@@ -34,7 +33,7 @@ def rectifier(t: jax.Array, b2: Rate, threshold: Any) -> tuple[jax.Array, jax.Ar
     late_x = jnp.where(early, 2, x)
     late = rho_inf + 2 * t * jnp.exp(-late_x) / jnp.expm1(-late_x)
 
-    def rho_minus(k: Any) -> jax.Array:
+    def rho_minus(k: int | jax.Array) -> jax.Array:
         # t - k comes first: ρ_5 is a hair below 5, and would round up to it.
         return jnp.where(early, (t - k) - shortfall, late - k)
 

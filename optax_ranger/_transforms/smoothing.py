@@ -1,6 +1,6 @@
 """Marian's exponential smoothing of the parameters."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,9 @@ from optax_ranger._core import checks, schema
 from optax_ranger._core.leaves import (
     Leaves,
     cast,
+    dtype_of,
     is_trained,
+    map_numeric,
     per_leaf,
     real_dtype,
     widen,
@@ -26,12 +28,14 @@ from optax_ranger._core.leaves import (
 class SmoothParamsState(NamedTuple):
     """The state of `smooth_params`."""
 
-    smoothed: Any
+    smoothed: optax.Params
     smoothed_count: jax.Array
 
 
 @per_leaf()
-def _leaf(u: Any, p: Any, average: Any, first: Any, weight: Any) -> jax.Array:
+def _averaged(
+    u: jax.typing.ArrayLike, p: jax.Array, average: jax.Array, first: jax.Array, weight: jax.Array
+) -> jax.Array:
     p, u = cast(p, average.dtype), cast(u, average.dtype)
     average = jnp.where(first, p, average)
     return average + cast(cast(weight, real_dtype(p.dtype)), p.dtype) * ((p - average) + u)
@@ -56,29 +60,36 @@ def smooth_params(rate: jax.typing.ArrayLike = 1e-4) -> optax.GradientTransforma
     """
     checks.hyperparameter("rate", rate, least=0, most=1)
 
-    def init(params: Any) -> SmoothParamsState:
-        # A copy, since the same buffer cannot be donated as both parameters and state.
-        average = jax.tree.map(lambda p: jnp.array(p, copy=True), widen(params))
-        return SmoothParamsState(average, jnp.zeros((), jnp.int32))
+    def start(p: jax.Array) -> jax.Array:
+        if isinstance(p, jax.ShapeDtypeStruct):
+            return jnp.zeros_like(p)
+        # A copy, since one buffer cannot be donated as both parameter and state.
+        return jnp.array(cast(p, dtype_of(p)), copy=True)
+
+    def init(params: optax.Params) -> SmoothParamsState:
+        return SmoothParamsState(jax.tree.map(start, widen(params)), jnp.zeros((), jnp.int32))
 
     def update(
-        updates: Any, state: Any, params: Any = None, **extra_args: Any
-    ) -> tuple[Any, SmoothParamsState]:
+        updates: optax.Updates,
+        state: SmoothParamsState,
+        params: optax.Params = None,
+        **extra_args: object,
+    ) -> tuple[optax.Updates, SmoothParamsState]:
         checks.has_params("smooth_params", params)
         leaves = Leaves(updates, params)
         count = optax.safe_increment(state.smoothed_count)
         weight = jnp.maximum(cast(rate, widest_float()), 9 / (cast(count, widest_float()) + 9))
-        average = leaves.of(state.smoothed)
+        average = leaves.flatten(state.smoothed)
         first = state.smoothed_count == 0
         for i in leaves.trained:
-            average[i] = _leaf(leaves.gradients[i], leaves.params[i], average[i], first, weight)
+            average[i] = _averaged(leaves.gradients[i], leaves.params[i], average[i], first, weight)
 
-        def follow(p: Any, old: Any) -> jax.Array:
-            return _leaf(0, p, old, first, weight) if is_trained(p) else cast(p, old.dtype)
+        def follow(p: jax.Array, old: jax.Array) -> jax.Array:
+            return _averaged(0, p, old, first, weight) if is_trained(p) else cast(p, old.dtype)
 
         for i in leaves.others():  # Frozen leaves too may have been loaded after init.
-            average[i] = jax.tree.map(follow, leaves.params[i], average[i])
+            average[i] = map_numeric(follow, leaves.params[i], average[i])
         unchanged = leaves.updates({i: leaves.gradients[i] for i in leaves.trained})
-        return unchanged, SmoothParamsState(leaves.tree(average), count)
+        return unchanged, SmoothParamsState(leaves.unflatten(average), count)
 
     return optax.GradientTransformationExtraArgs(init, update)

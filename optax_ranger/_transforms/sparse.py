@@ -1,19 +1,17 @@
 """The stage that makes row gradients dense."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
 
 from optax_ranger._core import checks, trees
 from optax_ranger._core.leaves import Leaves, cast, is_gradient, update_dtype, working_dtype
-from optax_ranger._transforms.rows import RowGradient
-
-__all__ = ["RowGradient", "scatter_rows"]
+from optax_ranger._core.rows import RowGradient
 
 
-def _dense(keys: Any, rows: Any, table: Any) -> Any:
+def _dense(
+    keys: jax.tree_util.KeyPath, rows: jax.Array | RowGradient, table: jax.Array
+) -> jax.Array:
     if not isinstance(rows, RowGradient):
         return rows
     table = jnp.asarray(table)
@@ -31,8 +29,9 @@ def _dense(keys: Any, rows: Any, table: Any) -> Any:
     values = cast(values, working_dtype(dtype.type(0)))
     sharding = jax.typeof(table).sharding
 
-    def add_up(**placement: Any) -> jax.Array:
-        return jnp.zeros_like(table, values.dtype).at[indices].add(values, mode="drop", **placement)
+    def add_up(out_sharding: jax.NamedSharding | None = None) -> jax.Array:
+        dense = jnp.zeros_like(table, values.dtype)
+        return dense.at[indices].add(values, mode="drop", out_sharding=out_sharding)
 
     if not sharding.mesh.explicit_axes:
         return cast(add_up(), dtype)
@@ -56,7 +55,12 @@ def scatter_rows() -> optax.GradientTransformationExtraArgs:
         [[5.0], [0.0], [4.0]]
     """
 
-    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+    def update(
+        updates: optax.Updates,
+        state: optax.EmptyState,
+        params: optax.Params = None,
+        **extra_args: object,
+    ) -> tuple[optax.Updates, optax.EmptyState]:
         checks.has_params("scatter_rows", params)
         leaves = Leaves(
             jax.tree.map_with_path(_dense, updates, params, is_leaf=is_gradient), params

@@ -1,17 +1,22 @@
 """LAMB's trust ratio: its options, and the ratio of two norms."""
 
-import numbers
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.typing import ArrayLike
 
-from optax_ranger._core import checks, masks, trees
-from optax_ranger._core.leaves import cast, is_none, is_trained
+from optax_ranger._core import checks, masks, trees, xla
+from optax_ranger._core.leaves import Leaves, cast, is_none, is_numeric, is_trained
 from optax_ranger._transforms.norms import Squares
 
+Bounds = tuple[ArrayLike | None, ArrayLike | None] | None
+AxisNames = Hashable | Sequence[Hashable]
 
-def check_bounds(name: str, bounds: Any) -> None:
+
+def check_bounds(name: str, bounds: object) -> None:
     """Requires None or `(low, high)`, where either end may be None."""
     if bounds is None:
         return
@@ -25,7 +30,7 @@ def check_bounds(name: str, bounds: Any) -> None:
         checks.number(f"{name}[1]", high, least=float(low) if known else 0)
 
 
-def check_stack_axes(stack_axes: Any) -> None:
+def check_stack_axes(stack_axes: masks.PerLeaf) -> None:
     """Refuses a lone value that is not a Python or NumPy integer."""
     if isinstance(stack_axes, jax.Array | bool):
         raise checks.static_args_error("stack_axes", stack_axes)
@@ -36,31 +41,33 @@ def check_stack_axes(stack_axes: Any) -> None:
         )
 
 
-def norm_axes(stack_axes: Any, tree: Any) -> list[tuple[int, ...]]:
+def norm_axes(stack_axes: masks.PerLeaf, tree: optax.Params) -> list[tuple[int, ...]]:
     """For each leaf, the axes that its norms are taken over: all but that of its layers."""
     leaves = trees.leaves_with_paths(tree, is_none)
     stacked = masks.by_leaf("stack_axes", stack_axes, tree)
     found = []
     for (path, leaf), axis in zip(leaves, stacked, strict=True):
-        ndim = jnp.ndim(leaf) if is_trained(leaf) else 0
+        shape = getattr(leaf, "shape", ()) if is_trained(leaf) else ()
+        ndim = len(shape)
         if axis is None or not is_trained(leaf):
             found.append(tuple(range(ndim)))
             continue
-        is_int = isinstance(axis, numbers.Integral) and not isinstance(axis, bool)
-        if not (is_int and -ndim <= axis < ndim):
+        if isinstance(axis, bool) or not (
+            isinstance(axis, int | np.integer) and -ndim <= axis < ndim
+        ):
             raise ValueError(
-                f"stack_axes gives {axis!r} for {trees.show(path)}, of shape {jnp.shape(leaf)}. "
+                f"stack_axes gives {axis!r} for {trees.show(path)}, of shape {shape}. "
                 "Give a tree or a function with an axis for each stacked leaf, None for the rest."
             )
         found.append(tuple(k for k in range(ndim) if k != axis % ndim))
     return found
 
 
-def _varying(x: Any) -> frozenset[Any]:
-    return jax.typeof(x).manual_axis_type.varying
+def _varying(x: jax.Array) -> frozenset[Hashable]:
+    return frozenset(jax.typeof(x).manual_axis_type.varying)
 
 
-def shard_axes(axis_name: Any, leaves: list[Any]) -> list[tuple[Any, ...]]:
+def shard_axes(axis_name: AxisNames, leaves: list[jax.Array]) -> list[tuple[Hashable, ...]]:
     """For each leaf, the named axes that its shards lie along."""
     if axis_name is None:
         return [()] * len(leaves)
@@ -74,14 +81,39 @@ def shard_axes(axis_name: Any, leaves: list[Any]) -> list[tuple[Any, ...]]:
     ]
 
 
-def _clip(x: jax.Array, bounds: Any) -> jax.Array:
+def _clip(x: jax.Array, bounds: Bounds) -> jax.Array:
     if bounds is None:
         return x
     return jnp.clip(x, *(None if end is None else cast(end, x.dtype) for end in bounds))
 
 
-def trust_ratio(weights: Squares, update: Squares, norm_bounds: Any, bounds: Any) -> jax.Array:
+def trust_ratio(
+    weights: Squares, update: Squares, norm_bounds: Bounds, bounds: Bounds
+) -> jax.Array:
     """`φ(‖p‖) / ‖u‖` within `bounds`, where a ratio with a norm of 0 counts as 1."""
     weight_norm = _clip(weights.norm(), norm_bounds)
     zero = update.is_zero() | (weights.is_zero() if norm_bounds is None else weight_norm == 0)
     return _clip(jnp.where(zero, 1, weight_norm) / jnp.where(zero, 1, update.norm()), bounds)
+
+
+def init_ratios(stack_axes: masks.PerLeaf, params: optax.Params) -> optax.Params:
+    """Ratios of 1: a scalar for each leaf, a vector for stacked layers, and none for integers."""
+    leaves, treedef = jax.tree.flatten(params, is_none)
+
+    def ones(leaf: jax.Array, axes: tuple[int, ...]) -> jax.Array | None:
+        if not is_trained(leaf):
+            return jnp.ones(0, jnp.float32) if is_numeric(leaf) else None
+        shape = getattr(leaf, "shape", ())
+        return jnp.ones([n for axis, n in enumerate(shape) if axis not in axes], jnp.float32)
+
+    return jax.tree.unflatten(treedef, map(ones, leaves, norm_axes(stack_axes, params)))
+
+
+def record(
+    recorded: optax.Params, ratios: Mapping[int, jax.Array], leaves: Leaves, count: jax.Array
+) -> optax.Params:
+    """`recorded` with the ratios of update number `count`, and 1 for leaves that took none."""
+    found, never = leaves.flatten(recorded), count < 0
+    for i in leaves.trained:
+        found[i] = xla.overwrite(found[i], cast(ratios.get(i, 1), jnp.float32), never)
+    return leaves.unflatten(found)

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import optax_ranger as orx
-from tests.transforms import formulas
+from tests.transforms import formulas, helpers
 
 
 class Case(NamedTuple):
@@ -15,6 +15,15 @@ class Case(NamedTuple):
     formula: Callable  # from the numbers to the optimizer of one leaf
     numbers: dict  # the arguments that may be traced, each with two values
     static: dict
+    is_compact: bool = False
+
+    @property
+    def tolerance(self):
+        """As `assert_close` takes it. The codes of a compact first moment are a 16th apart."""
+        return 1 / 16 if self.is_compact else 2e-6
+
+    def assert_close(self, actual, expected):
+        helpers.assert_close(actual, expected, self.tolerance)
 
     def values(self, which=0):
         return {name: pair[which] for name, pair in self.numbers.items()}
@@ -108,6 +117,26 @@ CASES = {
             "warmup": orx.Warmup(4, start=0.2),
             "lr_decay": orx.LRDecay(0.5, when=[orx.OnUpdate(3, 3)], reset_optimizer=True),
         },
+    ),
+}
+_COMPACT_RADAM = {"amsgrad": True, "nesterov": True}
+CASES |= {
+    "compact ranger": CASES["ranger"]._replace(
+        static={**CASES["ranger"].static, "compact": True}, is_compact=True
+    ),
+    "compact lamb": Case(
+        orx.lamb,
+        formulas.lamb,
+        {**_RATE, **_ADAM},
+        {"compact": True, "record_trust_ratios": True},
+        is_compact=True,
+    ),
+    "compact master weights": Case(
+        orx.with_master_weights,
+        lambda: formulas.with_master_weights(formulas.radam(0.1, **_COMPACT_RADAM)),
+        {},
+        {"tx": orx.radam(0.1, compact=True, **_COMPACT_RADAM), "compact": True},
+        is_compact=True,
     ),
 }
 

@@ -120,7 +120,7 @@ def assert_sharded_like(state, params):
         assert leaf.sharding.is_equivalent_to(by_shape.get(leaf.shape, replicated), leaf.ndim)
 
 
-def check_training(tx, make_step, start, mesh, specs, manual=False, steps=8):
+def check_training(tx, make_step, start, mesh, specs, manual=False, steps=8, tolerance=2e-6):
     gradients, params = gradients_for(start, steps), place(start, mesh, specs)
     state = orx.init_sharded(tx, params)
     assert_sharded_like(state, params)
@@ -136,7 +136,7 @@ def check_training(tx, make_step, start, mesh, specs, manual=False, steps=8):
     for t in range(steps):
         params, state = compiled(params, state, place(at(gradients, t), mesh, specs))
     assert_sharded_like((state, params), place(start, mesh, specs))
-    assert_close(params, at(expected_paths(make_step, start, gradients), -1))
+    assert_close(params, at(expected_paths(make_step, start, gradients), -1), tolerance)
 
 
 def assert_lowers_for_accelerators(f, *arguments):

@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from flax import nnx, serialization
 from flax.training.train_state import TrainState
 
 import optax_ranger as orx
 from tests.transforms import formulas, helpers
 from tests.transforms.catalog import CASES, every_transformation
-from tests.transforms.helpers import assert_close, at, expected_paths, gradients_for, normal, run
+from tests.transforms.helpers import at, expected_paths, gradients_for, normal, run
 
 PARAMS = {"kernel": normal((3, 2))}
 GRADIENTS = gradients_for(PARAMS)
@@ -23,6 +24,7 @@ GRADIENTS = gradients_for(PARAMS)
 def mixed_tree():
     params = {
         "float32": normal((3, 2)),
+        "twin": normal((3, 2), seed=1),
         "bfloat16": normal((3, 2), jnp.bfloat16),
         "float16": normal((3, 2), np.float16),
         "complex": normal((3, 2), np.complex64),
@@ -54,10 +56,11 @@ def test_the_catalog_holds_every_public_transformation():
         if inspect.isfunction(f)
         and "GradientTransformation" in str(inspect.signature(f).return_annotation)
     }
-    assert public == set(CASES)
+    assert public == {case.factory.__name__ for case in CASES.values()}
 
 
 @every_transformation
+@pytest.mark.accelerator
 def test_mixed_tree_is_right_in_one_strict_trace_with_donation(case):
     params, gradients, trained = mixed_tree()
     tx = case.make()
@@ -91,7 +94,7 @@ def test_mixed_tree_is_right_in_one_strict_trace_with_donation(case):
             formulas.wide(updates[name]),
             expected,
             rtol=float(jnp.finfo(params[name].dtype).eps) / 2,
-            atol=1e-6,
+            atol=case.tolerance * np.abs(expected).max(initial=0) if case.is_compact else 1e-6,
             err_msg=name,
         )
     assert updates["absent"] is updates["frozen"] is None
@@ -118,7 +121,9 @@ def test_float32_stays_float32_when_float64_is_enabled(case):
         state = jax.eval_shape(tx.init, PARAMS)
         updates, new_state = jax.eval_shape(tx.update, PARAMS, state, PARAMS)
     chex.assert_trees_all_equal_shapes_and_dtypes(state, new_state)
-    assert {x.dtype for x in jax.tree.leaves((updates, state)) if x.ndim} == {np.dtype("float32")}
+    assert updates["kernel"].dtype == np.float32
+    sizes = {x.dtype.itemsize for x in jax.tree.leaves(state) if x.ndim}
+    assert sizes <= ({1, 2} if case.is_compact else {4})
 
 
 @every_transformation
@@ -140,7 +145,7 @@ def test_no_intermediate_is_nan(case):
         state = tx.init(params)
         for gradient in gradients:
             params, state = helpers.step(tx, params, state, jnp.asarray(gradient))
-    assert_close(params, expected)
+    case.assert_close(params, expected)
 
 
 @every_transformation
@@ -154,7 +159,7 @@ def test_vmap_over_hyperparameters(case):
     paths = jax.jit(jax.vmap(train))(numbers, gradients)
     for i in range(2):
         make_step = functools.partial(case.expected, **case.values(i))
-        assert_close(at(paths, i), expected_paths(make_step, PARAMS, at(gradients, i)))
+        case.assert_close(at(paths, i), expected_paths(make_step, PARAMS, at(gradients, i)))
 
 
 @every_transformation
@@ -173,13 +178,19 @@ def test_grad_through_training_matches_finite_differences(case):
     def exact(numbers, p, g):
         return formulas.path(case.expected(**numbers), p, g)
 
-    slopes = jax.jit(jax.grad(functools.partial(outcome, ours)))(point)
+    differentiate = jax.jit(jax.grad(functools.partial(outcome, ours)))
+    if case.is_compact:
+        with pytest.raises(TypeError, match="compact=True cannot be differentiated"):
+            differentiate(point)
+        return
+    slopes = differentiate(point)
     for name, value in point.items():
         up, down = (outcome(exact, {**point, name: np.float64(value + h)}) for h in (1e-7, -1e-7))
         np.testing.assert_allclose(slopes[name], (up - down) / 2e-7, 1e-4, 1e-5, err_msg=name)
 
 
 @every_transformation
+@pytest.mark.accelerator
 def test_train_state_resumes_exactly_through_orbax_and_flax(case, tmp_path):
     params = {**PARAMS, "half": normal((2,), jnp.bfloat16)}
     gradients, tx = gradients_for(params), case.make()
@@ -197,7 +208,7 @@ def test_train_state_resumes_exactly_through_orbax_and_flax(case, tmp_path):
     stopped = train(fresh(params), range(4))
     unbroken = train(stopped, range(4, 8))
     expected = formulas.path(case.expected(), params["kernel"], gradients["kernel"])
-    assert_close(unbroken.params["kernel"], expected[-1])
+    case.assert_close(unbroken.params["kernel"], expected[-1])
 
     blank = fresh(jax.tree.map(np.zeros_like, params))
     for restored in (
@@ -228,7 +239,7 @@ def test_nnx_optimizer(case):
     for gradient in GRADIENTS["kernel"]:
         step(model, optimizer, gradient)
     expected = expected_paths(case.expected, PARAMS, GRADIENTS)
-    assert_close(model.kernel[...], expected["kernel"][-1])
+    case.assert_close(model.kernel[...], expected["kernel"][-1])
 
 
 @every_transformation

@@ -22,14 +22,14 @@ def test_chain_and_named_chain(case):
     tx = optax.chain(
         optax.scale(2.0), optax.named_chain(("scale", optax.scale(0.25)), ("ours", case.make()))
     )
-    assert_close(run(tx, P, G).params, formulas.path(case.expected(), P, G / 2))
+    case.assert_close(run(tx, P, G).params, formulas.path(case.expected(), P, G / 2))
 
 
 @every_transformation
 def test_multi_steps_sees_the_mean_gradient(case):
     halves = normal((8, 2, 3, 2), seed=3)
     trace = run(optax.MultiSteps(case.make(), 2), P, halves.reshape(16, 3, 2))
-    assert_close(trace.params[1::2], formulas.path(case.expected(), P, halves.mean(1)))
+    case.assert_close(trace.params[1::2], formulas.path(case.expected(), P, halves.mean(1)))
     assert not trace.updates[::2].any()
 
 
@@ -37,7 +37,7 @@ def test_multi_steps_sees_the_mean_gradient(case):
 def test_apply_if_finite_skips_as_if_the_step_never_was(case):
     gradients = np.insert(G, [0, 2], [[[np.nan]], [[np.inf]]], axis=0)
     trace = run(optax.apply_if_finite(case.make(), 5), P, gradients)
-    assert_close(np.delete(trace.params, [0, 3], 0), formulas.path(case.expected(), P, G))
+    case.assert_close(np.delete(trace.params, [0, 3], 0), formulas.path(case.expected(), P, G))
 
 
 @every_transformation
@@ -46,7 +46,7 @@ def test_masked_inside_partition(case):
     masked = optax.masked(case.make(), orx.exclude("hidden"))
     tx = optax.partition({0: masked, 1: optax.sgd(0.1)}, {"ours": 0, "hidden": 0, "other": 1})
     trace = run(tx, params, gradients)
-    assert_close(trace.params["ours"], formulas.path(case.expected(), P, G))
+    case.assert_close(trace.params["ours"], formulas.path(case.expected(), P, G))
     assert_close(trace.updates["other"], -0.1 * gradients["other"])
     np.testing.assert_array_equal(trace.updates["hidden"], G)
 
@@ -58,7 +58,7 @@ def test_inject_hyperparams_uses_the_values_in_the_state(case):
     for name, value in case.values(1).items():
         state.hyperparams[name] = jnp.asarray(value, state.hyperparams[name].dtype)
     expected = formulas.path(case.expected(**case.values(1)), P, G)
-    assert_close(run(tx, P, G, state).params, expected)
+    case.assert_close(run(tx, P, G, state).params, expected)
 
 
 WITH_FLOATS = [
@@ -94,7 +94,8 @@ def test_tree_map_params_reaches_exactly_what_mirrors_the_parameters(case):
     state = tx.init(PARAMS)
     marked = optax.tree_map_params(tx, lambda _: "mirror", state)
     assert [isinstance(x, str) for x in jax.tree.leaves(marked)] == [
-        x.ndim > 0 for x in jax.tree.leaves(state)
+        x.ndim > 0 or "trust_ratios" in jax.tree_util.keystr(path)
+        for path, x in jax.tree.leaves_with_path(state)
     ]
     chex.assert_trees_all_equal_structs(marked, state)
 

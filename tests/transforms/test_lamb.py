@@ -190,3 +190,24 @@ def test_large_leaves_lower_for_accelerators_under_strict_promotion():
         state = jax.eval_shape(tx.init, params)
         step = functools.partial(helpers.step, tx)
         helpers.assert_lowers_for_accelerators(step, params, state, params)
+
+
+@pytest.mark.parametrize("compact", [False, True])
+def test_recorded_trust_ratios_are_those_of_the_last_update_and_change_none(compact):
+    params = {"layers": rows, "twin": 2 * rows, "bias": np.float32([3, 4]), "count": np.int32(3)}
+    axes = {"layers": 0, "twin": 0, "bias": None, "count": None}
+    options = {
+        "eps": 0.0,
+        "stack_axes": axes,
+        "trust_mask": orx.exclude("bias"),
+        "compact": compact,
+    }
+    gradients = jax.tree.map(lambda p: np.ones((1, *p.shape), p.dtype), params)
+    silent, recording = (
+        run(orx.scale_by_lamb(record_trust_ratios=on, **options), params, gradients)
+        for on in (False, True)
+    )
+    jax.tree.map(np.testing.assert_array_equal, recording.updates, silent.updates)
+    assert getattr(silent.state, "trust_ratios", None) is None
+    expected = {"layers": rows[:, 0], "twin": 2 * rows[:, 0], "bias": 1.0, "count": np.zeros(0)}
+    assert_close(recording.state.trust_ratios, expected, 0.05 if compact else 2e-6)

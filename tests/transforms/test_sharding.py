@@ -37,7 +37,14 @@ both_modes = pytest.mark.parametrize(
 @every_transformation
 def test_sharded_step_is_that_of_one_device_and_gathers_nothing(case, kind):
     specs = {"kernel": P("x", "y"), "bias": P("y")}
-    check_training(case.make(), case.expected, PARAMS, cpu_mesh(kind, x=2, y=2), specs)
+    check_training(
+        case.make(),
+        case.expected,
+        PARAMS,
+        cpu_mesh(kind, x=2, y=2),
+        specs,
+        tolerance=case.tolerance,
+    )
 
 
 @every_transformation
@@ -66,7 +73,9 @@ def test_explicit_sharding_is_kept_under_set_mesh(case):
 def test_shard_map_step_is_that_of_one_device_and_gathers_nothing(case):
     tx = case.make(**{"axis_name": "x"} if "lamb" in case.factory.__name__ else {})
     specs = {"kernel": P(None, "x"), "bias": P()}
-    check_training(tx, case.expected, PARAMS, cpu_mesh(x=4), specs, manual=True)
+    check_training(
+        tx, case.expected, PARAMS, cpu_mesh(x=4), specs, manual=True, tolerance=case.tolerance
+    )
 
 
 @both_modes
@@ -180,3 +189,13 @@ def test_init_sharded_refuses_two_meshes():
     params = [place(normal((4,)), cpu_mesh(x=n), P("x")) for n in (2, 4)]
     with pytest.raises(ValueError, match="params must lie on one mesh"):
         orx.init_sharded(orx.radam(0.1), params)
+
+
+def test_lamb_gathers_nothing_when_only_jit_knows_the_sharding():
+    params, tx = [ones(*LARGE), ones(2**16), ones(8), ones(8)], orx.lamb(0.1)
+    state, mesh = jax.eval_shape(tx.init, params), cpu_mesh(x=4)
+    of_params, of_state = jax.tree.map(
+        lambda x: jax.NamedSharding(mesh, P("x") if x.ndim else P()), (params, state)
+    )
+    update = jax.jit(tx.update, in_shardings=(of_params, of_state, of_params))
+    assert collectives(update.lower(params, state, params).compile()) == {"all-reduce"}

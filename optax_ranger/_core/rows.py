@@ -1,5 +1,6 @@
 """The gradient of an embedding table, given as the rows that were looked up."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -25,7 +26,7 @@ class RowGradient(NamedTuple):
     values: jax.Array
 
 
-def refuse_rows(leaves: list[object]) -> None:
+def refuse_rows(leaves: Sequence[object]) -> None:
     """Raises if a `RowGradient` has reached a stage that needs dense gradients."""
     if any(isinstance(leaf, RowGradient) for leaf in leaves):
         raise TypeError(

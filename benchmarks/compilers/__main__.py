@@ -1,0 +1,121 @@
+"""Compiles the optimizers for a TPU v5e, a TPU v6e and an H100, and fails on a regression.
+
+    python -m benchmarks.compilers [--short]
+
+It needs the extras `tpu-compiler` and `gpu-compiler`, and no accelerator. All figures are the
+compilers' own, and none is a timing. A full run stores them for `benchmarks.report`.
+"""
+
+import argparse
+import json
+import sys
+
+import jax
+
+from benchmarks import RESULTS, workarounds
+from benchmarks.compilers import programs, targets
+
+OUTPUT = RESULTS / "compilers" / "figures.json"
+_OPTIMIZERS, _CONTENDERS = ("radam", "ranger", "lamb"), ("optax", "ours", "compact")
+_MOST_TEMPORARY = 0.02
+# On a TPU v5e, the least that Optax's estimated cycles may be over ours.
+_LEAST_GAIN = {
+    "ours": {"radam": 0.98, "ranger": 1.6, "lamb": 1.35},
+    "compact": {"radam": 1.5, "ranger": 2.3, "lamb": 1.45},
+}
+# Where each workaround for an accelerator matters, and the figure that shows it.
+_WORKAROUNDS = {
+    "recompute": ("v5e", "lamb", "moved"),
+    "_sum_apart": ("v5e", "lamb", "moved"),
+    "_sum_as_complex": ("h100", "lamb", "moved"),
+    "merge_small_kernels": ("h100", "radam", "kernels"),
+}
+
+
+def _row(figures, **names):
+    print(*names.values(), figures, flush=True)
+    return names | figures
+
+
+def _steps(target):
+    """Yields the rows of one part and target, and a sentence for each limit that is broken."""
+    for name in _OPTIMIZERS:
+        rows = {
+            who: _row(programs.optimizer_step(target, who, name), optimizer=name, who=who)
+            for who in _CONTENDERS
+        }
+        yield from rows.values()
+        for who, least in _LEAST_GAIN.items():
+            row, peer = rows[who], rows["optax"]
+            if row["temporary"] > _MOST_TEMPORARY:
+                yield f"{who} {name} needs {row['temporary']} of the weights in temporary memory"
+            if row["moved"] > peer["moved"] + 2 * (name == "ranger") + 0.1:
+                yield f"{who} {name} moves {row['moved']} arrays, and Optax's {peer['moved']}"
+            if target == "v5e" and (gain := peer["cycles"] / row["cycles"]) < least[name]:
+                yield f"Optax's cycles over {who} {name}'s are {gain:.2f}, under {least[name]}"
+
+
+def _training(target):
+    for setting in ("float32", "bfloat16", "sharded")[: 2 if target == "h100" else 3]:
+        rows = {
+            who: _row(programs.training_step(target, who, setting), setting=setting, who=who)
+            for who in _CONTENDERS
+        }
+        yield from rows.values()
+        for who in _CONTENDERS[1:]:
+            if rows[who]["peak"] > 1.005 * rows["optax"]["peak"]:
+                yield f"{who} LAMB in {setting} training needs more memory than Optax's"
+            if more := set(rows[who]["collectives"]) - set(rows["optax"]["collectives"]):
+                yield f"{who} LAMB in {setting} training needs {more}, and Optax's does not"
+
+
+def _helpers(target):
+    for name, compile_for in programs.HELPERS.items():
+        yield (row := _row(compile_for(target), helper=name))
+        if row["temporary"] > _MOST_TEMPORARY:
+            yield f"{name} needs {row['temporary']} of the weights in temporary memory"
+
+
+def _workarounds(target):
+    for name, (where, optimizer, figure) in _WORKAROUNDS.items():
+        if where == target:
+            with_it = programs.optimizer_step(target, "ours", optimizer)[figure]
+            with workarounds.without(name):
+                without = programs.optimizer_step.__wrapped__(target, "ours", optimizer)[figure]
+            yield _row({"with": with_it, "without": without}, workaround=name, figure=figure)
+            if without < 1.05 * with_it:
+                yield f"the workaround {name} no longer helps"
+
+
+PARTS = {"steps": _steps, "training": _training, "helpers": _helpers, "workarounds": _workarounds}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--targets", nargs="+", choices=targets.NAMES, default=[*targets.NAMES])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=[*PARTS])
+    parser.add_argument(
+        "--short", action="store_true", help="leave out the v6e and training, and store nothing"
+    )
+    arguments = parser.parse_args()
+    left_out = ("v6e", "training") if arguments.short else ()
+    chosen = [target for target in arguments.targets if target not in left_out]
+    if missing := sorted(set(filter(None, map(targets.missing_extra, chosen)))):
+        parser.error(f"install the compilers first: pip install -e '.[{','.join(missing)}]'")
+    result, broken = json.loads(OUTPUT.read_text()) if OUTPUT.exists() else {}, []
+    for target in chosen:
+        for part in (part for part in arguments.parts if part not in left_out):
+            print(f"== {targets.NAMES[target]}: {part}", flush=True)
+            found = list(PARTS[part](target))
+            broken += [f"{targets.NAMES[target]}: {x}." for x in found if isinstance(x, str)]
+            rows = [x for x in found if isinstance(x, dict)]
+            result.setdefault(targets.NAMES[target], {})[part] = rows
+            result[targets.NAMES[target]]["jax"] = jax.__version__
+            if not arguments.short:
+                OUTPUT.parent.mkdir(exist_ok=True)
+                OUTPUT.write_text(json.dumps(result) + "\n")
+    sys.exit("\n".join(broken) or None)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""What each workaround in `_core/xla.py` stands for, to show what happens without it."""
+
+import contextlib
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_ranger._core import xla
+
+PLAIN = {
+    "runtime_true": lambda count: np.True_,
+    "overwrite": lambda old, new, never: new,
+    "round_to": lambda x, dtype: x.astype(dtype).astype(x.dtype),
+    "recompute": lambda f, arrays, scalars, after: f(arrays, scalars),
+    "divide_by_root": lambda x, square, eps: x / (jnp.sqrt(square) + eps),
+    "write_in_turn": lambda arrays, seed: arrays,
+    "merge_small_kernels": lambda scalars: lambda leaf: scalars,
+    "stackable": lambda operands, kinds: [[i] for i in operands],
+    "unstack": list,
+    "_fold": lambda f, operands, axes, merge: f(operands),
+    "_sum_as_complex": xla._sum_each,
+    "_sum_apart": lambda terms, values, axes: xla._sum_each(terms(values[0]), axes),
+}
+
+
+@contextlib.contextmanager
+def without(*names):
+    """Traces with the plain forms of these workarounds."""
+    jax.clear_caches()
+    try:
+        with mock.patch.multiple(xla, **{name: PLAIN[name] for name in names}):
+            yield
+    finally:
+        jax.clear_caches()

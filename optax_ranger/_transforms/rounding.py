@@ -1,0 +1,112 @@
+"""Stochastic rounding without a key, and the narrow number formats of the compact states.
+
+An element's noise is a hash of the update count and the leaf's path, plus a multiple of its global
+index. So it is uniform and independent from one update to the next, which makes the rounding
+unbiased, and it is the same under any sharding and after any resume.
+"""
+
+import math
+import zlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_ranger._core import trees, xla
+from optax_ranger._core.leaves import Leaves, is_gradient
+
+# 2³² over the golden ratio, whose multiples spread evenly.
+_GOLDEN = 0x9E3779B9
+_QUIET_NAN = 0x7FC00000
+HALF = np.uint32(0x8000)  # In place of 16 bits of noise, this rounds to nearest.
+
+
+def _mix(x: jax.Array) -> jax.Array:
+    """MurmurHash3's finalizer (Austin Appleby, public domain)."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def _checksum(*names: str) -> np.uint32:
+    return np.uint32(zlib.crc32("/".join(names).encode()))
+
+
+def init_count() -> jax.Array:
+    """A count of updates that no reset rewinds, and that wraps around instead of sticking."""
+    return jnp.zeros((), np.uint32)
+
+
+def seeds(stage: str, count: jax.Array, leaves: Leaves) -> list[jax.Array]:
+    """A seed for each leaf, at this stage's update number `count`."""
+    step = _mix(count * np.uint32(_GOLDEN) + _checksum(stage))
+    paths = trees.leaves_with_paths(leaves.unflatten(leaves.gradients), is_gradient)
+    return xla.unstack(step + np.array([_checksum(*path) for path, _ in paths], np.uint32))
+
+
+def noise(seed: jax.Array, like: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Two independent numbers below 2¹⁶ for each element of `like`."""
+    sharding = jax.typeof(like).sharding
+    placement = sharding if sharding.mesh.explicit_axes else None
+    bits = jnp.zeros((), np.uint32)
+    for axis in range(like.ndim):
+        index = jax.lax.broadcasted_iota(np.uint32, like.shape, axis, out_sharding=placement)
+        bits += index * np.uint32(_GOLDEN * math.prod(like.shape[axis + 1 :]) % 2**32)
+    bits += seed
+    return bits >> 16, bits & 0xFFFF
+
+
+@jax.custom_jvp
+def not_differentiable(x: jax.Array) -> jax.Array:
+    """`x`. Rounding to a code has no slope, and a gradient of zero would be silently wrong."""
+    return x
+
+
+@not_differentiable.defjvp
+def _refuse(primals: object, tangents: object) -> tuple[jax.Array, jax.Array]:
+    raise TypeError(
+        "An update with compact=True cannot be differentiated, since its state is rounded to "
+        "codes. Use compact=False, or apply jax.lax.stop_gradient to the update's inputs."
+    )
+
+
+def bits_of(x: jax.Array) -> jax.Array:
+    """The bits of a float32."""
+    return jax.lax.bitcast_convert_type(not_differentiable(x), np.uint32)
+
+
+def from_bits(bits: jax.Array) -> jax.Array:
+    """The inverse of `bits_of`."""
+    return jax.lax.bitcast_convert_type(bits, np.float32)
+
+
+def magnitude_bits(x: jax.Array) -> jax.Array:
+    """The bits of `|x|`, with every NaN as one that noise cannot carry into the sign."""
+    return jnp.minimum(bits_of(x) & 0x7FFFFFFF, _QUIET_NAN)
+
+
+def sign_bit(x: jax.Array) -> jax.Array:
+    """The sign of a float32, in its place."""
+    return bits_of(x) & np.uint32(0x80000000)
+
+
+def to_bfloat16(bits: jax.Array) -> jax.Array:
+    """The upper half of a float32's bits, as bfloat16."""
+    return from_bits(bits & np.uint32(0xFFFF0000)).astype(jnp.bfloat16)
+
+
+def stochastic_bfloat16(x: jax.Array, seed: jax.Array) -> jax.Array:
+    """The float32 `x` as bfloat16, rounded without bias."""
+    return to_bfloat16((magnitude_bits(x) + noise(seed, x)[0]) | sign_bit(x))
+
+
+def stochastic_floor(x: jax.Array, seed: jax.Array) -> jax.Array:
+    """The whole number below or above the float32 `x`, without bias."""
+    below = jnp.floor(x)
+    threshold = (noise(seed, x)[0].astype(np.int32).astype(np.float32) + 0.5) / 2**16
+    return jnp.where(x - below > threshold, below + 1, below)
+
+
+def from_bfloat16(x: jax.Array) -> jax.Array:
+    """The bits of a bfloat16 as a float32."""
+    return bits_of(x.astype(np.float32))

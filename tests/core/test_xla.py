@@ -1,0 +1,153 @@
+"""Each workaround changes no value, and on a CPU something goes wrong without it.
+
+Those for a GPU or a TPU alone are justified by `python -m benchmarks.compilers --parts workarounds`.
+"""
+
+import functools
+import inspect
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import optax_ranger as orx
+from benchmarks.workarounds import PLAIN, without
+from optax_ranger._core import xla
+from tests.transforms import helpers
+from tests.transforms.helpers import LARGE, assert_close, normal, ones
+
+X, Y = normal(LARGE), normal(LARGE, seed=1)
+
+
+def test_every_public_workaround_has_a_plain_form():
+    functions = {name for name, f in vars(xla).items() if inspect.isfunction(f)}
+    public = {name for name in functions if name[0] != "_" and name != "cast"}
+    assert public - set(PLAIN) == {"map_stacked", "sum_pair"}  # These are made of the others.
+
+
+def terms(x):
+    return x * x, 2 * x * x
+
+
+def hypot(parts):
+    return jnp.sqrt(sum(part * part for part in parts))
+
+
+USES = {
+    "runtime_true": lambda f, x, y: f(jnp.sum(x > 0)) * x,
+    "overwrite": lambda f, x, y: f(x, y, jnp.isnan(x[0, 0])),
+    "recompute": lambda f, x, y: f(jnp.multiply, x, y[0, 0], jnp.abs(y[0, 1])),
+    "write_in_turn": lambda f, x, y: f([x + y, x - y, x * y], jnp.sum(x > 0, dtype=np.uint32)),
+    "merge_small_kernels": lambda f, x, y: [f((x[0, 0], y[0, 0]))(z) for z in (x, x.repeat(2))],
+    "unstack": lambda f, x, y: f(x[:3]),
+}
+
+
+@pytest.mark.parametrize("name", USES)
+def test_these_change_no_bit(name):
+    ours, plain = (
+        jax.jit(functools.partial(USES[name], f))(X, Y) for f in (getattr(xla, name), PLAIN[name])
+    )
+    jax.tree.map(np.testing.assert_array_equal, ours, plain)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_round_to_is_numpys_rounding(dtype):
+    rounded = jax.jit(xla.round_to, static_argnums=1)(X, dtype)
+    normal_range = np.abs(X) > jnp.finfo(dtype).tiny
+    np.testing.assert_array_equal(rounded[normal_range], X.astype(dtype)[normal_range])
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"), [(LARGE, (0, 1)), (LARGE, (1,)), ((2**14,), (0,)), ((7, 5), (0,))]
+)
+def test_sums_are_the_plain_ones_on_every_platform(shape, axes):
+    x = normal(shape)
+
+    @jax.jit
+    def sums(x):
+        folded = xla._sum_each(terms(xla._fold(jnp.negative, x, axes, hypot)), axes)
+        return folded, xla._sum_as_complex(terms(x), axes), xla._sum_apart(terms, (x, x), axes)
+
+    expected = tuple(term.sum(axes) for term in terms(x.astype(np.float64)))
+    assert_close(sums(x), (expected,) * 3, 1e-5)
+
+
+def test_stacked_leaves_get_their_own_results():
+    leaves = dict(enumerate([X[0], X[1, :9], X[2], X, Y, X[3]]))
+    groups = xla.stackable(leaves, kinds="aaaaab")
+    assert groups == [[0, 2], [1], [3], [4], [5]]
+    largest = xla.map_stacked(jnp.max, [leaves[i] for i in groups[0]])
+    np.testing.assert_array_equal(largest, [X[0].max(), X[2].max()])
+
+
+def test_divide_by_root_is_right_to_five_digits_over_the_whole_range():
+    square = np.float32([0, *np.geomspace(1e-37, 3e38, 10_000)])
+    for eps in np.float32([1e-30, 1e-8, 1]):
+        expected = 3 / (np.sqrt(square.astype(np.float64)) + eps)
+        np.testing.assert_allclose(jax.jit(xla.divide_by_root)(3.0, square, eps), expected, 2e-5)
+
+
+def compiled_step(tx, params):
+    step = jax.jit(functools.partial(helpers.step, tx), donate_argnums=(0, 1))
+    with jax.default_device(jax.devices("cpu")[0]):
+        return step.lower(params, jax.eval_shape(tx.init, params), params).compile()
+
+
+def temporary_memory(tx):
+    return compiled_step(tx, X).memory_analysis().temp_size_in_bytes / X.nbytes
+
+
+def kernels(tx):
+    """The text of each fused computation for twelve biases, without names."""
+    text = compiled_step(tx, [ones(50)] * 12).as_text()
+    bodies = re.findall(r"^%\S*(?:fused|wrapped)\S* \(.*?^}", text, re.S | re.M)
+    return [re.sub(r"%\S+|param_\S+|, metadata=.*", "", body) for body in bodies]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "cost", "tx"),
+    [
+        ("_fold", temporary_memory, orx.lamb(0.1)),
+        ("divide_by_root", temporary_memory, orx.ranger(0.1, compact=True)),
+        ("write_in_turn", temporary_memory, orx.radam(0.1, compact=True)),
+        ("stackable", lambda tx: len(kernels(tx)), orx.lamb(0.1)),
+        ("unstack", lambda tx: len(set(kernels(tx))), orx.radam(0.1, compact=True)),
+    ],
+)
+def test_without_it_a_step_costs_much_more(name, cost, tx):
+    with_it = cost(tx)
+    with without(name):
+        assert cost(tx) > 1.4 * with_it
+
+
+@pytest.mark.slow
+def test_without_runtime_true_the_norms_overflow():
+    def update(p):
+        tx = orx.lamb(0.1)
+        return tx.update(jnp.ones_like(p), tx.init(p), p)[0]
+
+    def is_right():
+        return np.allclose(jax.jit(update)(np.float32(1e20)), -1e19)
+
+    assert is_right()
+    with without("runtime_true"):
+        # Newer compilers leave this case alone. There a TPU needs it, for `_sum_apart`.
+        assert not is_right() or jax.__version_info__ >= (0, 11)
+
+
+@pytest.mark.slow
+def test_without_overwrite_donated_buffers_change_places():
+    def stay_in_place():
+        tx, w = orx.scale_by_lamb(record_trust_ratios=True), jnp.ones(3)
+        state = tx.init(w)
+        before = [leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(state)]
+        state = jax.jit(lambda state: tx.update(w, state, w)[1], donate_argnums=0)(state)
+        return [leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(state)] == before
+
+    assert stay_in_place()
+    with without("overwrite"):
+        assert not stay_in_place()
