@@ -10,7 +10,6 @@ from matplotlib.figure import Figure
 from benchmarks import RESULTS
 from benchmarks.transformer import SIZES
 
-
 FASHION = RESULTS / "accuracy" / "fashion-mnist.json"
 _DOCS = Path(__file__).parents[1] / "docs"
 _NAMES = {"adam": "Adam", "adamw": "AdamW", "lamb": "LAMB", "radam": "RAdam", "ranger": "Ranger"}

@@ -1,6 +1,6 @@
 """Each workaround changes no value, and on a CPU something goes wrong without it.
 
-Those for a GPU or a TPU alone are justified by `python -m benchmarks.compilers --parts workarounds`.
+Those for a GPU or a TPU are justified by `python -m benchmarks.compilers --parts workarounds`.
 """
 
 import functools

@@ -16,6 +16,7 @@ class Case(NamedTuple):
     numbers: dict  # the arguments that may be traced, each with two values
     static: dict
     is_compact: bool = False
+    shapes: tuple = ()  # arguments that are numbers, and that inject_hyperparams must leave alone
 
     @property
     def tolerance(self):
@@ -94,6 +95,16 @@ CASES = {
         lambda: formulas.with_master_weights(formulas.radam(0.1)),
         {},
         {"tx": orx.radam(0.1)},
+    ),
+    "skip_spikes": Case(
+        orx.skip_spikes,
+        lambda sigmas, max_consecutive: formulas.radam(0.1),
+        {"sigmas": (6.0, 3.0), "max_consecutive": (10, 2)},
+        {"tx": orx.radam(0.1)},
+        shapes=("window",),
+    ),
+    "with_diagnostics": Case(
+        orx.with_diagnostics, lambda: formulas.radam(0.1), {}, {"tx": orx.radam(0.1)}
     ),
     "smooth_params": Case(
         orx.smooth_params, lambda rate: formulas.identity(), {"rate": (1e-4, 0.7)}, {}

@@ -122,7 +122,7 @@ def test_float32_stays_float32_when_float64_is_enabled(case):
         updates, new_state = jax.eval_shape(tx.update, PARAMS, state, PARAMS)
     chex.assert_trees_all_equal_shapes_and_dtypes(state, new_state)
     assert updates["kernel"].dtype == np.float32
-    sizes = {x.dtype.itemsize for x in jax.tree.leaves(state) if x.ndim}
+    sizes = {x.dtype.itemsize for x in jax.tree.leaves(state) if x.ndim and x.dtype != bool}
     assert sizes <= ({1, 2} if case.is_compact else {4})
 
 

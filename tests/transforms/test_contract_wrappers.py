@@ -53,7 +53,7 @@ def test_masked_inside_partition(case):
 
 @every_transformation
 def test_inject_hyperparams_uses_the_values_in_the_state(case):
-    tx = optax.inject_hyperparams(case.factory)(**case.values(0), **case.static)
+    tx = optax.inject_hyperparams(case.factory, case.shapes)(**case.values(0), **case.static)
     state = tx.init(P)
     for name, value in case.values(1).items():
         state.hyperparams[name] = jnp.asarray(value, state.hyperparams[name].dtype)
@@ -73,7 +73,7 @@ WITH_FLOATS = [
 def test_inject_hyperparams_in_the_parameters_dtype_names_the_remedy(dtype):
     for name, argument in WITH_FLOATS:
         case = CASES[name]
-        static = [other for other in case.numbers if other != argument]
+        static = [other for other in (*case.numbers, *case.shapes) if other != argument]
         tx = optax.inject_hyperparams(case.factory, static)(**case.values(), **case.static)
         with pytest.raises(ValueError, match=f"^{argument} is .*hyperparam_dtype"):
             tx.init(P.astype(dtype))
@@ -94,7 +94,8 @@ def test_tree_map_params_reaches_exactly_what_mirrors_the_parameters(case):
     state = tx.init(PARAMS)
     marked = optax.tree_map_params(tx, lambda _: "mirror", state)
     assert [isinstance(x, str) for x in jax.tree.leaves(marked)] == [
-        x.ndim > 0 or "trust_ratios" in jax.tree_util.keystr(path)
+        x.shape in [p.shape for p in PARAMS.values()]
+        or "trust_ratios" in jax.tree_util.keystr(path)
         for path, x in jax.tree.leaves_with_path(state)
     ]
     chex.assert_trees_all_equal_structs(marked, state)
