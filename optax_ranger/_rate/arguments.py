@@ -13,7 +13,16 @@ from optax_ranger._rate.warmup import Warmup
 
 _SCHEDULES = ("learning_rate", "weight_decay")
 # These are trees, or are compared with the state.
-_NOT_RECORDED = ("lr_decay", "mask", "trust_mask", "stack_axes", "axis_name", "mu_dtype")
+_NOT_RECORDED = (
+    "lr_decay",
+    "mask",
+    "trust_mask",
+    "stack_axes",
+    "axis_name",
+    "mu_dtype",
+    "compact",
+    "record_trust_ratios",
+)
 
 
 def _plain(name: str, value: object) -> Iterator[tuple[str, float | str | None]]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from flax import serialization
 
-from optax_ranger._core import schema
+from optax_ranger._core import schema, xla
 from optax_ranger._core.leaves import cast, widest_float
 from optax_ranger._rate import monitor as monitoring
 from optax_ranger._rate import triggers
@@ -132,15 +132,13 @@ def after_update(state: RateState, rate: jax.Array) -> RateState:
     done, began = state.progress.updates_done, state.warmup_start.updates_done
     # Once the count sticks at its maximum, a warm-up goes on because its start moves back.
     began = jnp.where((done == INT32_MAX) & (began > -INT32_MAX), began - 1, began)
-    # jit drops an input that is not read, and then hands each donated scalar to the wrong output,
-    # at the cost of copies in every step. So the leaves that are overwritten are read all the same.
-    never, last = done < 0, state.last_rate
+    never, last, cleared = done < 0, state.last_rate, jnp.zeros_like(state.reset_pending)
     state = state._replace(
         progress=state.progress._replace(updates_done=optax.safe_increment(done)),
         warmup_start=state.warmup_start._replace(updates_done=began),
-        last_rate=None if last is None else jnp.where(never, last, cast(rate, last.dtype)),
-        stall_just_decayed=state.stall_just_decayed & never,
-        reset_pending=state.reset_pending & never,
+        last_rate=None if last is None else xla.overwrite(last, cast(rate, last.dtype), never),
+        stall_just_decayed=xla.overwrite(state.stall_just_decayed, cleared, never),
+        reset_pending=xla.overwrite(state.reset_pending, cleared, never),
     )
     state, fired = _ask(state, triggers.OnUpdate, triggers.after_update, done)
     return _decay_if(fired, state)[0]

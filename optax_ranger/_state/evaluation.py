@@ -5,7 +5,7 @@ import optax
 
 from optax_ranger._core import schema, trees
 from optax_ranger._core.leaves import cast, dtype_of, is_trained
-from optax_ranger._core.trees import Path, PyTree
+from optax_ranger._core.trees import Leaf, Path, PyTree
 from optax_ranger._state import find, outline, weights
 from optax_ranger._state.order import check_order
 from optax_ranger._state.outline import Outline
@@ -29,6 +29,15 @@ def _find_parameters(who: str, state: PyTree, found: Outline) -> Path:
     return find.parameters(found, remedy=f"call {who}(state, params)")
 
 
+def _evaluated(copy: weights.Copy, param: Leaf, leaves: dict[Path, Leaf]) -> Leaf:
+    reader = weights.Reader(lambda path: trees.read(leaves[path]), lambda *_: param)
+    value = cast(reader.value(copy, param), dtype_of(param))
+    # A Python number that training has not moved is a setting, such as a dropout rate.
+    if type(param) is float and (isinstance(value, jax.core.Tracer) or value == param):
+        return param
+    return value
+
+
 def _overlay(who: str, which: schema.Weights, state: PyTree, params: PyTree) -> PyTree:
     """The parameters, with the copies that the optimizer keeps laid over them."""
     (found, leaves), starts = outline.with_leaves(state), None
@@ -42,12 +51,8 @@ def _overlay(who: str, which: schema.Weights, state: PyTree, params: PyTree) -> 
     shapes = {path: getattr(leaf, "shape", ()) for path, leaf in values.items()}
     copies = weights.copies(who, found, which, shapes, starts)
     for path, copy in copies.items():
-        param = values[path]
-        if is_trained(param):
-            reader = weights.Reader(
-                lambda at: trees.read(leaves[at]), lambda *_, param=param: param
-            )
-            values[path] = cast(reader.value(copy, param), dtype_of(param))
+        if is_trained(values[path]):
+            values[path] = _evaluated(copy, values[path], leaves)
     return jax.tree.unflatten(jax.tree.structure(params), values.values())
 
 

@@ -170,7 +170,11 @@ class Source:
         own = {} if which == "fast" else copies("load_params", state, which, shapes, starts)
         if which == "smoothed" and not own:
             raise ValueError("This checkpoint holds no average: it needs smooth_params().")
-        self._copies = {p: x for p, x in (self._masters | own).items() if inside[p].is_inexact}
+        self._copies = {
+            path: copy
+            for path, copy in (self._masters | own).items()
+            if inside[path].is_inexact and self.entries[path]["kind"] != "python"
+        }
         stages = dict.fromkeys(x[0] for x in (*self._masters.values(), *own.values()))
         self.flags = [
             layout.key_of(stage.at(name))

@@ -167,7 +167,9 @@ def by_path(state):
     return {jax.tree_util.keystr(k, simple=True, separator="/"): np.ravel(x)[0] for k, x in pairs}
 
 
-@pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.parametrize(
+    "holder", [pytest.param(x, marks=() if x == "dict" else pytest.mark.slow) for x in HOLDERS]
+)
 def test_a_leaf_keeps_its_meaning_or_is_listed_as_fresh(holder):
     count = HOLDERS[holder][0]
     for seed in range(24 // count):

@@ -16,7 +16,7 @@ from flax import nnx, serialization
 import optax_ranger as orx
 from optax_ranger._state import differences, layout
 from tests.rate.helpers import stall
-from tests.state.helpers import as_loaded, manifest_of, trained, weights
+from tests.state.helpers import as_loaded, manifest_of, read_weights, trained, weights
 
 
 def test_loaded_parameters_are_plain_dicts(form):
@@ -100,6 +100,16 @@ def test_an_equinox_model_is_carried_over_and_evaluated(form):
     assert (fresh, state[0].activation) == ([], jax.nn.gelu)
     chex.assert_trees_all_equal(state[0].layers, old[0].layers)
     assert eqx.tree_equal(orx.slow_params(old), model)
+
+
+def test_an_equinox_model_may_be_the_parameters_with_its_functions_and_settings():
+    tx, model = orx.ranger(0.1), eqx.nn.Sequential([mlp(), eqx.nn.Dropout(0.1)])
+    updates, opt_state = tx.update(eqx.filter(model, eqx.is_array), tx.init(model), model)
+    state = eqx.apply_updates(model, updates), opt_state
+    for slow in (orx.slow_params(state), eqx.filter_jit(orx.slow_params)(state)):
+        assert eqx.tree_equal(slow, model)
+        assert type(slow.layers[1].p) is float
+    assert read_weights(state, "slow")[0]["layers"]["1"]["p"] == 0.1
 
 
 def test_changes_that_follow_from_the_decay_can_be_left_out():
