@@ -21,6 +21,7 @@ from optax_ranger._rate.status import Status, status
 from optax_ranger._rate.triggers import OnEpochEnd, OnStall, OnUpdate, Trigger
 from optax_ranger._rate.warmup import Warmup
 from optax_ranger._run.data.batches import Batches
+from optax_ranger._run.rollback import Rollback, TrainingDiverged
 from optax_ranger._run.run import Run
 from optax_ranger._run.tensorboard import TensorBoard
 from optax_ranger._state.carry import carry_over
@@ -47,11 +48,13 @@ __all__ = [
     "OnEpochEnd",
     "OnStall",
     "OnUpdate",
+    "Rollback",
     "RowGradient",
     "Run",
     "StallMonitor",
     "Status",
     "TensorBoard",
+    "TrainingDiverged",
     "Trigger",
     "Warmup",
     "__version__",

@@ -1,55 +1,84 @@
 """Saving and loading by hand, for those who keep their own loop."""
 
 import os
-import warnings
+import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
-from optax_ranger._checkpoint import compare, manifest, plain, processes, reading, writing
+from optax_ranger._checkpoint import admission, compare, plain, processes, ranking, reading, writing
 from optax_ranger._checkpoint.errors import CheckpointDamaged, CheckpointError, CheckpointMismatch
 from optax_ranger._checkpoint.folder import Folder
+from optax_ranger._checkpoint.members import members_of
+from optax_ranger._checkpoint.notes import warn
 from optax_ranger._core import checks
+from optax_ranger._rate import records
 from optax_ranger._rate.decay import check_monitor
 from optax_ranger._rate.monitor import StallMonitor, scalar, select
-from optax_ranger._state import layout
+from optax_ranger._state import differences, layout
+
+Scores = dict[str, Any]
 
 
-def as_floats(metrics: Any, monitor: StallMonitor | None) -> dict[str, float]:
-    """The numbers in `metrics` as Python floats. One number stands for the ranked metric."""
+class Owner(Protocol):
+    """A run that is saving into a folder."""
+
+    def will_save(self, step: int) -> bool:
+        """Whether it is already certain that the run saves this step."""
+
+
+owners: weakref.WeakValueDictionary[str, Owner] = weakref.WeakValueDictionary()
+
+
+def as_scores(metrics: object, monitor: StallMonitor | None, members: tuple[int, ...]) -> Scores:
+    """Each metric as a float, or an array with one for each member. One number is the ranked."""
     monitor = monitor or StallMonitor()
     if not isinstance(metrics, Mapping):
-        return select(monitor, metrics)
+        return select(monitor, metrics, members)
     values = {}
     for name, value in metrics.items():
         try:
-            values[str(name)] = scalar(f"metrics[{name!r}]", value)
+            values[str(name)] = scalar(f"metrics[{name!r}]", value, members)
         except (TypeError, ValueError):
             if name in dict(monitor.metrics):  # Extras, such as a confusion matrix, are ignored.
                 raise
     return values
 
 
+def _is_during_run(folder: Folder, step: int) -> bool:
+    """Whether a `Run` of this process is using `folder`. Raises if it needs this step itself."""
+    if (owner := owners.get(folder.identity)) is None:
+        return False
+    remedy = "Call run.save(keep=True) for a permanent checkpoint, or save into another folder."
+    if owner.will_save(step):
+        raise CheckpointError(f"The Run in {folder} saves step {step} itself. {remedy}")
+    warn(
+        f"{folder} belongs to a Run, which cannot resume from what save() writes there, and "
+        f"renames it to STEP.by-hand if it needs that step. {remedy}"
+    )
+    return True
+
+
 def save(
     directory: str | os.PathLike[str],
     step: int,
-    state: Any,
+    state: object,
     *,
-    metrics: Mapping[str, Any] | None = None,
+    metrics: Mapping[str, object] | None = None,
     monitor: StallMonitor | None = None,
-    config: Any = None,
+    config: object = None,
 ) -> None:
-    """Writes `state` to `directory/step`, whole or not at all, and returns when it is on disk.
+    """Writes `state` to `directory/step`, atomically, and returns when it is on the disk.
 
     With several processes, all must call it. It deletes nothing.
 
     Args:
-        directory: A folder or a bucket URL. It is made if need be.
+        directory: A folder, which is made if need be, or a `gs://` URL.
         step: The checkpoint's number. One that exists raises `CheckpointError`.
         state: Any pytree of arrays, numbers and strings, or NNX objects.
         metrics: Scores by name, by which `load(step="best")` chooses.
         monitor: Its first metric ranks the checkpoints. By default it is the optimizer's, and
             without one the lowest "loss" is the best.
-        config: Settings to record: dicts, lists, dataclasses, numbers and strings.
+        config: Settings to record, as for `Run`.
 
     Examples:
         >>> orx.save("runs/by-hand", 10, {"w": jnp.ones(2)}, metrics={"loss": 0.3})
@@ -60,22 +89,36 @@ def save(
         step = int(step)
     checks.integer("step", step, least=0)
     check_monitor(monitor)
-    monitor = monitor or manifest.monitor_in(state)
-    described = writing.fields(
-        step,
+    folder, monitor = Folder(directory), monitor or records.monitor_in(state)
+    ranked_by = ranking.ranked_by(monitor)
+    scores = None if metrics is None else as_scores(metrics, monitor, members_of(state))
+    if monitor and metrics and ranked_by[0] not in (scores or ()):
+        raise ValueError(
+            f"metrics lacks {ranked_by[0]!r}, which ranks checkpoints; got {list(metrics)}."
+        )
+    during_run = _is_during_run(folder, step)
+    checkpoint = writing.draft(
+        folder,
+        int(step),
         state,
-        metrics=None if metrics is None else plain.settings(as_floats(metrics, monitor), "metrics"),
-        ranked_by=manifest.ranking(monitor),
+        metrics=plain.settings(scores, "metrics"),
+        ranked_by=ranked_by,
         config=plain.settings(config, "config"),
     )
-    if monitor and metrics and (name := described["ranked_by"][0]) not in described["metrics"]:
-        raise ValueError(f"metrics lacks {name!r}, which ranks checkpoints; got {list(metrics)}.")
-    writing.start(Folder(directory), described, state).result()
+    checkpoint.manifest["during_run"] = during_run
+    writing.write(folder, checkpoint)
+    admission.warn_of_views(layout.leaves(state))
+
+
+def current_steps(folder: Folder) -> list[int]:
+    """The steps in `folder`, once a save that this process has under way there is done."""
+    writing.wait_for(folder)
+    return folder.steps()
 
 
 def existing_steps(folder: Folder) -> list[int]:
-    """The steps in `folder`; raises if there are none."""
-    if steps := folder.steps():
+    """As `current_steps`, and raises if there are none."""
+    if steps := current_steps(folder):
         return steps
     if not folder.path.exists():
         raise CheckpointError(f"{folder} does not exist.")
@@ -84,20 +127,34 @@ def existing_steps(folder: Folder) -> list[int]:
     raise CheckpointError(f"{folder} holds no checkpoint of optax-ranger.")
 
 
-def _best_step(folder: Folder) -> int:
-    manifests = list(folder.manifests(warn=True).values())
+def locate(place: Folder) -> tuple[Folder, list[int]]:
+    """The folder and the steps that are meant by a run's folder, or by one checkpoint's."""
+    if place.path.name.isdigit() and not place.steps():
+        parent = Folder(place.path.parent)
+        if int(place.path.name) in current_steps(parent):
+            return parent, [int(place.path.name)]
+        if steps := parent.steps():
+            raise CheckpointError(f"{parent} has no step {place.path.name}; it has {steps}.")
+    return place, existing_steps(place)
+
+
+def best_steps(folder: Folder) -> list[int]:
+    """The steps that can be ranked, from the best down; raises if there are none."""
+    manifests = list(folder.manifests(warn_of_damage=True).values())
     if not manifests:
         raise CheckpointDamaged(f"No checkpoint in {folder} has a whole manifest.")
-    ranked_by = manifest.latest_ranking(manifests)
-    if ranked := manifest.best_first(manifests, ranked_by):
-        return ranked[0]
+    ranked_by = ranking.latest_ranking(manifests)
+    if ranked := ranking.best_first(manifests, ranked_by):
+        return ranked
     raise CheckpointError(
-        f"No checkpoint in {folder} has a finite {ranked_by[0]!r}, so none is the best. "
-        "Pass metrics to save, or call run.validate."
+        f"No checkpoint in {folder} has a finite {ranked_by[0]!r} and a finite state, so none is "
+        "the best. Pass metrics to save, or call run.validate."
     )
 
 
-def load(directory: str | os.PathLike[str], like: Any = None, *, step: int | str = "latest") -> Any:
+def load(
+    directory: str | os.PathLike[str], like: object = None, *, step: int | str = "latest"
+) -> Any:
     """Reads a checkpoint and verifies every checksum. Nothing on disk changes.
 
     Args:
@@ -121,45 +178,43 @@ def load(directory: str | os.PathLike[str], like: Any = None, *, step: int | str
     folder = Folder(directory)
     steps = existing_steps(folder)
 
-    def attempt(number: int) -> Any:
+    def attempt(number: int) -> object:
         saved = processes.together(lambda: folder.manifest(number))
         if like is None:
             found = reading.leaves(folder, saved, dict.fromkeys(saved["leaves"]))
-            return layout.nest((layout.path_of(key), leaf) for key, leaf in found.items())
-        template = layout.leaves(like)
-        entries = {key: layout.describe(key, leaf) for key, leaf in template.items()}
-        if differences := compare.structure(saved, entries, layout.node_types(like)):
+            return layout.loaded(saved, found)
+        if changed := compare.of_state(differences.between(saved, like)):
             raise CheckpointMismatch(
-                f"{folder / number} does not fit `like`.{compare.listing(differences)}\n"
+                f"{folder / number} does not fit `like`.{compare.listing(changed)}\n"
                 "If these changes are meant, use carry_over(load(directory), like). For the "
                 "weights alone, use slow_params(load(directory))."
             )
-        return layout.rebuild(like, reading.leaves(folder, saved, template))
+        return layout.rebuild(like, reading.leaves(folder, saved, layout.leaves(like)))
 
     if step == "latest":
-        state, damaged = reading.newest_whole(folder, steps, attempt)
+        state, damaged = reading.newest_valid(folder, steps, attempt)
         for error in damaged.values():
-            warnings.warn(f"{error} Falling back to an earlier checkpoint.", stacklevel=2)
+            warn(f"{error} Falling back to an earlier checkpoint.")
         return state
-    number = _best_step(folder) if step == "best" else int(step)
+    number = best_steps(folder)[0] if step == "best" else int(step)
     if number not in steps:
         raise CheckpointError(f"{folder} has no step {number}; it has {steps}.")
     return attempt(number)
 
 
 def latest_step(directory: str | os.PathLike[str]) -> int | None:
-    """The step of the newest whole checkpoint, or None. To know that it is whole, it reads it.
+    """The step of the newest valid checkpoint, or None. It reads the checkpoint to verify it.
 
     Examples:
         >>> orx.latest_step("runs/not-started") is None
         True
     """
     folder = Folder(directory)
-    for step in reversed(folder.steps()):
+    for step in reversed(current_steps(folder)):
         try:
             reading.verify(folder, step)
         except CheckpointDamaged as error:
-            warnings.warn(str(error), stacklevel=2)
+            warn(str(error))
         else:
             return step
     return None

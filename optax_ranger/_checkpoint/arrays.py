@@ -1,6 +1,7 @@
 """Leaves as the plain arrays that Orbax stores, and those arrays as leaves again."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -8,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ranger._checkpoint import checksum
+from optax_ranger._checkpoint.checksum import Array
 from optax_ranger._state import layout
-from optax_ranger._state.layout import Entry
+from optax_ranger._state.layout import Entry, placement
 
 
 def is_stored(entry: Entry) -> bool:
@@ -17,11 +19,16 @@ def is_stored(entry: Entry) -> bool:
     return "value" not in entry and math.prod(entry["shape"]) > 0
 
 
-def encode(key: str, leaf: Any) -> tuple[Entry, Any]:
-    """A leaf's full entry, and the array to store for it, or None."""
+def _plain(key: str, leaf: Any) -> tuple[Entry, Array | None]:
+    """A leaf's entry without its checksum, and the array that stands for it, if it needs one."""
     entry = layout.describe(key, leaf)
     if isinstance(leaf, jax.ShapeDtypeStruct):
         raise TypeError(f"state holds only a shape at {layout.show(key)}, and no values.")
+    if isinstance(leaf, jax.Array) and leaf.is_deleted():
+        raise ValueError(
+            f"state holds a donated array at {layout.show(key)}. "
+            "Keep the state that the training step returns."
+        )
     if isinstance(leaf, jax.Array) and not leaf.is_fully_replicated:
         entry["shard_shape"] = list(leaf.sharding.shard_shape(leaf.shape))
     if entry["kind"] == "key":
@@ -29,32 +36,41 @@ def encode(key: str, leaf: Any) -> tuple[Entry, Any]:
         leaf = jax.random.key_data(leaf)
     if not is_stored(entry):
         return entry, None
-    if not isinstance(leaf, jax.Array):
-        leaf = np.asarray(leaf, jnp.dtype(entry["dtype"]))
-    entry["checksum"] = checksum.of(leaf)
-    # Among several processes, Orbax takes what each holds for itself only as NumPy.
-    is_local = isinstance(leaf, jax.Array) and jax.process_count() > 1 and leaf.is_fully_addressable
-    return entry, np.asarray(leaf) if is_local else leaf
+    return entry, leaf if isinstance(leaf, jax.Array) else np.asarray(leaf, entry["dtype"])
 
 
-def is_whole(entry: Entry, array: Any) -> bool:
+def encode(
+    leaves: Mapping[str, object], find_flaws: bool
+) -> tuple[dict[str, Entry], dict[str, Array], dict[str, int]]:
+    """By key: each leaf's full entry, the arrays to store, and the flaws of those that have any."""
+    entries, stored, flaws = {}, {}, {}
+    first_keys: dict[int, str] = {}
+    for key, leaf in leaves.items():
+        entries[key], array = _plain(key, leaf)
+        if array is None:
+            continue
+        if isinstance(leaf, np.ndarray) and first_keys.setdefault(id(leaf), key) != key:
+            entries[key]["same_as"] = first_keys[id(leaf)]
+        entries[key]["checksum"], flaw = checksum.summary(array, find_flaws)
+        if flaw:
+            flaws[key] = flaw
+        # Among several processes, Orbax takes what each holds for itself only as NumPy.
+        is_local = jax.process_count() > 1 and getattr(array, "is_fully_addressable", True)
+        stored[key] = np.asarray(array) if is_local else array
+    return entries, stored, flaws
+
+
+def matches(entry: Entry, array: Array) -> bool:
     """Whether `array`, as read from the store, is what `entry` describes."""
     shape, dtype = list(array.shape), array.dtype.name
     if entry["kind"] == "key":
         right_type = shape[:-1] == entry["shape"] and dtype == "uint32"
     else:
         right_type = shape == entry["shape"] and dtype == entry["dtype"]
-    return right_type and checksum.of(array) == entry["checksum"]
+    return bool(right_type and checksum.of(array) == entry["checksum"])
 
 
-def placement(like: Any) -> Any:
-    """The sharding that the template's leaf is tied to, or None if JAX may still move it."""
-    if isinstance(like, jax.Array):
-        return like.sharding if like.committed else None
-    return like.sharding if isinstance(like, jax.ShapeDtypeStruct) else None
-
-
-def sharding_to_read(entry: Entry, like: Any) -> Any:
+def sharding_to_read(entry: Entry, like: object) -> jax.sharding.Sharding | None:
     """The sharding for Orbax to read straight into, or None to read into NumPy."""
     sharding = placement(like)
     if sharding is None or entry["kind"] not in ("array", "key"):
@@ -62,7 +78,7 @@ def sharding_to_read(entry: Entry, like: Any) -> Any:
     return None if jax.process_count() > 1 and sharding.is_fully_addressable else sharding
 
 
-def on_its_device(entry: Entry, array: Any, like: Any) -> Any:
+def on_its_device(entry: Entry, array: Array, like: object) -> Array:
     """A JAX leaf that was read into NumPy, moved to its device, where it is quickest to verify."""
     is_due = entry["kind"] == "array" and like is not None and isinstance(array, np.ndarray)
     return jax.device_put(array, placement(like)) if is_due else array
@@ -82,7 +98,7 @@ def _empty(entry: Entry) -> np.ndarray:
     return np.zeros([*entry["shape"], *words], np.uint32)
 
 
-def decode(entry: Entry, array: Any, like: Any = None) -> Any:
+def decode(entry: Entry, array: Any, like: object = None) -> object:
     """The leaf of the kind that was saved, placed as `like` is; NumPy if `like` is None."""
     if "value" in entry:
         return entry["value"]

@@ -3,24 +3,39 @@
 Each word is mixed with its position and the results are added modulo 2³², so every device can
 sum its own shard. The mixing is one-to-one: a change within one word is always seen, and any
 other goes unseen about once in 2³² times. docs/format.md gives the formula.
+
+The same pass can tell whether the array holds an infinity or a NaN.
 """
 
 import functools
 import math
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
+
+Array = jax.Array | npt.NDArray[np.generic]
+Words = TypeVar("Words", jax.Array, npt.NDArray[np.uint32])
+
+FINITE, INFINITE, NAN = range(3)
 
 _POSITION, _FIRST, _SECOND = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35)
-_HOST_CHUNK = 2**16
+# NumPy takes pieces that stay in the cache. Up to this size it is also quicker than compiling.
+_NUMPY_PIECE = 2**16
+_CPU_PIECE = 2**20
 _FOLD = 8
-# Up to this size, copying to the host is quicker than compiling for one more shape.
-_HOST_UP_TO = 2**16
 
 
-def _mix(words: Any, positions: Any) -> Any:
+class Summary(NamedTuple):
+    """An array's checksum, and the worst of `FINITE`, `INFINITE` and `NAN` among its numbers."""
+
+    checksum: int
+    flaw: int
+
+
+def _mix(words: Words, positions: Words) -> Words:
     """MurmurHash3's finalizer. With fewer rounds, two flipped signs would often cancel."""
     h = words ^ ((positions + np.uint32(1)) * _POSITION)
     h ^= h >> np.uint32(16)
@@ -31,55 +46,92 @@ def _mix(words: Any, positions: Any) -> Any:
     return h
 
 
-def _word_bits(dtype: Any) -> int:
-    return jax.dtypes.itemsize_bits(dtype) if dtype.itemsize < 4 else 32
+def _word_bits(dtype: np.dtype[np.generic]) -> int:
+    return int(jax.dtypes.itemsize_bits(dtype)) if dtype.itemsize < 4 else 32
 
 
-def on_host(array: np.ndarray) -> int:
-    """The checksum of a NumPy array, in pieces that stay in the cache."""
-    words = np.ascontiguousarray(array).reshape(-1).view(f"u{math.gcd(array.itemsize, 4)}")
-    if (bits := _word_bits(array.dtype)) < 8:  # NumPy gives these a byte each.
+def _in_numpy(piece: npt.NDArray[np.generic], start: int, find_flaws: bool) -> Summary:
+    words = np.ascontiguousarray(piece).view(f"u{math.gcd(piece.itemsize, 4)}")
+    if (bits := _word_bits(piece.dtype)) < 8:  # NumPy gives these a byte each.
         words = words & (2**bits - 1)
-    ramp = np.arange(min(words.size, _HOST_CHUNK), dtype=np.uint32)
-    total = 0
-    for start in range(0, words.size, _HOST_CHUNK):
-        chunk = words[start : start + _HOST_CHUNK].astype(np.uint32, copy=False)
-        total += int(
-            _mix(chunk, ramp[: chunk.size] + np.uint32(start % 2**32)).sum(dtype=np.uint32)
-        )
-    return total % 2**32
+    positions = np.arange(words.size, dtype=np.uint32) + np.uint32(start)
+    total = int(_mix(words.astype(np.uint32, copy=False), positions).sum(dtype=np.uint32))
+    if not find_flaws or np.isfinite(piece).all():
+        return Summary(total, FINITE)
+    return Summary(total, NAN if np.isnan(piece).any() else INFINITE)
 
 
-@functools.partial(jax.jit, static_argnames="fold")
-def _on_devices(x: jax.Array, fold: bool = False) -> jax.Array:
+def _terms(x: jax.Array, start: jax.Array | int) -> jax.Array:
     if jnp.iscomplexobj(x):
         x = jnp.stack([x.real, x.imag], axis=-1)
     if x.dtype != bool:
         x = jax.lax.bitcast_convert_type(x, jnp.dtype(f"uint{_word_bits(x.dtype)}"))
-    if fold and x.size % _FOLD == 0:
-        # XLA's CPU backend writes out whatever it sums, so parts are first added in one loop.
-        parts = x.reshape(_FOLD, -1)
-        ramp = jnp.arange(parts.shape[1], dtype=np.uint32)
-        starts = (np.uint32(i * len(ramp) % 2**32) for i in range(_FOLD))
-        mixed = (_mix(parts[i].astype(jnp.uint32), ramp + start) for i, start in enumerate(starts))
-        return jnp.sum(functools.reduce(jnp.add, mixed), dtype=jnp.uint32)
     # Positions are built axis by axis, since flattening would gather a sharded array.
-    positions: Any = np.uint32(0)
+    positions = jnp.asarray(start, jnp.uint32)
     for axis, length in enumerate(x.shape):
         stride = np.uint32(math.prod(x.shape[axis + 1 :]) % 2**32)
         others = [k for k in range(x.ndim) if k != axis]
-        positions = positions + jnp.expand_dims(
-            jnp.arange(length, dtype=np.uint32) * stride, others
-        )
-    return jnp.sum(_mix(x.astype(jnp.uint32), positions), dtype=jnp.uint32)
+        positions += jnp.expand_dims(jnp.arange(length, dtype=np.uint32) * stride, others)
+    return _mix(x.astype(jnp.uint32), positions)
 
 
-def of(array: Any) -> int:
-    """The checksum of a JAX or NumPy array. For a global array, all processes must call it."""
-    if isinstance(array, jax.Array):
-        readable = array.is_fully_addressable or array.is_fully_replicated
-        if array.size > _HOST_UP_TO or not readable:
-            fold = [device.platform for device in array.devices()] == ["cpu"]
-            fold = fold and not jax.typeof(array).sharding.mesh.explicit_axes
-            return int(_on_devices(array, fold)) if array.size else 0
-    return on_host(np.asarray(array))
+def _flaws(x: jax.Array) -> jax.Array:
+    return (~jnp.isfinite(x)).astype(jnp.uint8) + jnp.isnan(x).astype(jnp.uint8)
+
+
+@functools.partial(jax.jit, static_argnames="find_flaws")
+def _on_devices(x: jax.Array, find_flaws: bool) -> tuple[jax.Array, jax.Array | int]:
+    return jnp.sum(_terms(x, 0), dtype=jnp.uint32), jnp.max(_flaws(x)) if find_flaws else FINITE
+
+
+@functools.partial(jax.jit, static_argnames="find_flaws")
+def _on_cpu(
+    piece: jax.Array, start: jax.Array, find_flaws: bool
+) -> tuple[jax.Array, jax.Array | int]:
+    # XLA's CPU backend writes out whatever it reduces, so parts are first combined in one loop.
+    parts = list(piece.reshape(_FOLD, -1))
+    length = np.uint32(parts[0].size * -(-piece.itemsize // 4))
+    terms = [_terms(part, start + np.uint32(i) * length) for i, part in enumerate(parts)]
+    flaw = jnp.max(functools.reduce(jnp.maximum, map(_flaws, parts))) if find_flaws else FINITE
+    return jnp.sum(functools.reduce(jnp.add, terms), dtype=jnp.uint32), flaw
+
+
+def _on_host(array: npt.NDArray[np.generic], find_flaws: bool, compiled: bool) -> Summary:
+    """Piece by piece, which bounds the memory and lets all shapes share one compiled kernel."""
+    flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
+    words_each = array.itemsize // math.gcd(array.itemsize, 4)
+    done = total = worst = 0
+    while done < array.size:
+        is_large = compiled and array.size - done >= _CPU_PIECE
+        piece = flat[done : done + (_CPU_PIECE if is_large else _NUMPY_PIECE)]
+        start = done * words_each % 2**32
+        if is_large:
+            part, flaw = map(int, _on_cpu(piece, np.uint32(start), find_flaws))
+        else:
+            part, flaw = _in_numpy(piece, start, find_flaws)
+        done, total, worst = done + piece.size, total + part, max(worst, flaw)
+    return Summary(total % 2**32, worst)
+
+
+def summary(array: Array, find_flaws: bool = True) -> Summary:
+    """Reads a JAX or NumPy array once. For a global array, all processes must call it."""
+    find_flaws = find_flaws and bool(jnp.issubdtype(array.dtype, jnp.inexact))
+    if not isinstance(array, jax.Array):
+        return _on_host(np.asarray(array), find_flaws, compiled=False)
+    is_cpu = next(iter(array.devices())).platform == "cpu"
+    is_readable = array.is_fully_addressable or array.is_fully_replicated
+    if not array.size or (is_readable and array.size <= _NUMPY_PIECE):
+        return _on_host(np.asarray(array), find_flaws, compiled=False)
+    if is_cpu and array.is_fully_replicated:
+        # With a mesh in force, or another default backend, jit would not run on this one CPU.
+        compiled = jax.default_backend() == "cpu" and jax.sharding.get_abstract_mesh().empty
+        compiled = compiled and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
+        return _on_host(np.asarray(array), find_flaws, compiled)
+    if array.sharding.memory_kind not in (None, "device"):
+        array = jax.device_put(array, array.sharding.with_memory_kind("device"))
+    return Summary(*map(int, _on_devices(array, find_flaws)))
+
+
+def of(array: Array) -> int:
+    """The checksum alone."""
+    return summary(array, find_flaws=False).checksum

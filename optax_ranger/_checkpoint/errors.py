@@ -6,7 +6,7 @@ class CheckpointError(Exception):
 
 
 class CheckpointMismatch(CheckpointError):
-    """A whole checkpoint does not fit the code that loads it. Nothing on disk was changed."""
+    """A valid checkpoint does not fit the code that loads it. Nothing on disk was changed."""
 
 
 class CheckpointDamaged(CheckpointError):

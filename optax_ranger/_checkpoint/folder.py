@@ -1,14 +1,19 @@
 """The folder of checkpoints: what in it is ours, and removing only that."""
 
+from __future__ import annotations
+
 import itertools
 import os
 import re
-import warnings
-from typing import Any
+from typing import TYPE_CHECKING
 
-from optax_ranger._checkpoint import manifest
+from optax_ranger._checkpoint import files, manifest
 from optax_ranger._checkpoint.errors import CheckpointDamaged, CheckpointError
 from optax_ranger._checkpoint.manifest import Manifest
+from optax_ranger._checkpoint.notes import warn
+
+if TYPE_CHECKING:
+    from etils import epath
 
 STATE_ITEM = "state"
 MARK = "optax_ranger"
@@ -16,10 +21,13 @@ MARK = "optax_ranger"
 _ORBAX_METADATA, _COMMITTED = "_CHECKPOINT_METADATA", "commit_success.txt"
 _PARTS = {STATE_ITEM, manifest.ITEM, _ORBAX_METADATA, _COMMITTED}
 _UNFINISHED, _DELETING = ".orbax-checkpoint-tmp", ".optax-ranger-deleting"
+# A bucket cannot rename a folder at once. So a file beside a step's folder says that we are
+# writing or deleting it, or holds the suffix under which we are setting it aside.
+_PENDING = ".optax-ranger-pending"
 
 
 class Folder:
-    """A local folder or a bucket URL, which need not exist yet."""
+    """A local folder or a gs:// URL, which need not exist yet."""
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         from etils import epath  # Only programs that use checkpoints pay for the import.
@@ -28,52 +36,68 @@ class Folder:
             raise TypeError(f"directory must be a path, got {directory!r}.")
         text = str(directory) if isinstance(directory, epath.Path) else os.fspath(directory)
         self.is_local = "://" not in text
-        self.path = epath.Path(os.path.abspath(os.path.expanduser(text)) if self.is_local else text)
-        if self.is_local and os.path.isfile(self.path):
-            raise CheckpointError(f"{self.path} is a file, not a folder of checkpoints.")
+        text = os.path.abspath(os.path.expanduser(text)) if self.is_local else text
+        _check_name(text, self.is_local)
+        self.path = epath.Path(text)
+        if self.is_local and os.path.isfile(text):
+            raise CheckpointError(f"{text} is a file, not a folder of checkpoints.")
+        files.refresh(self.path)
+        # Two spellings of one folder have the same identity.
+        self.identity = os.path.realpath(text) if self.is_local else str(self.path)
 
     def __str__(self) -> str:
         return str(self.path)
 
-    def __truediv__(self, name: int | str) -> Any:
+    def __truediv__(self, name: int | str) -> epath.Path:
         return self.path / str(name)
 
-    def _named(self, pattern: str) -> list[Any]:
-        entries = self.path.iterdir() if self.path.exists() else ()
-        return [entry for entry in entries if re.fullmatch(pattern, entry.name) and entry.is_dir()]
+    def make(self) -> None:
+        """Makes the folder. A bucket has none to make."""
+        try:
+            if self.is_local:
+                os.makedirs(self.path, exist_ok=True)
+        except OSError as error:
+            raise CheckpointError(f"Could not write {self}: {error}") from error
 
-    def _numbered(self) -> list[Any]:
-        found = self._named(r"0|[1-9][0-9]*")
-        # Buckets cannot rename, so Orbax marks what it has finished writing.
-        return found if self.is_local else [x for x in found if (x / _COMMITTED).exists()]
+    def numbered(self, suffix: str = "") -> list[int]:
+        """Every step that has an entry named after it, whoever made that, in rising order."""
+        pattern = re.compile(f"(0|[1-9][0-9]*){re.escape(suffix)}")
+        found = filter(None, map(pattern.fullmatch, files.names(self.path)))
+        return sorted(int(match[1]) for match in found)
 
-    @staticmethod
-    def _is_ours(checkpoint: Any) -> bool:
-        # There are two marks, so that damage to one does not make a checkpoint a stranger's.
-        names = {entry.name for entry in checkpoint.iterdir()}
-        return manifest.ITEM in names or (
-            _ORBAX_METADATA in names
-            and MARK.encode() in (checkpoint / _ORBAX_METADATA).read_bytes()
-        )
+    def _writer(self, step: int) -> str | None:
+        """Whether the finished checkpoint at `step` is "ours" or plain "orbax"'s, if it is one."""
+        names = files.names(self / step)
+        if not (self.is_local or _COMMITTED in names):
+            return None
+        if manifest.ITEM in names:
+            return "ours"
+        if _ORBAX_METADATA not in names:
+            return None
+        # There is a second mark, so that damage to one does not make a checkpoint a stranger's.
+        content = files.read(self / step / _ORBAX_METADATA)
+        return "ours" if MARK.encode() in content else "orbax"
 
     def steps(self) -> list[int]:
-        """The steps of our checkpoints, whole or not, in rising order."""
-        steps = []
-        for entry in self._numbered():
-            try:
-                if self._is_ours(entry):
-                    steps.append(int(entry.name))
-            except FileNotFoundError:  # A running job has just deleted it.
-                continue
-        return sorted(steps)
+        """The steps of our checkpoints, valid or not, in rising order."""
+        numbered = self.numbered()
+        steps = [step for step in numbered if self._writer(step) == "ours"]
+        for step in numbered:
+            is_newest = self.is_local and step > max(steps, default=-1)
+            if is_newest and os.path.islink(self / step) and not os.path.exists(self / step):
+                raise CheckpointError(
+                    f"{self / step} is a link to {os.readlink(self / step)}, which cannot be "
+                    "reached. Make that available, or remove the link to do without it."
+                )
+        return steps
 
     def foreign_steps(self) -> list[int]:
         """The steps of Orbax checkpoints that something else wrote."""
-        found = (x for x in self._numbered() if (x / _ORBAX_METADATA).exists())
-        return sorted(int(entry.name) for entry in found if not self._is_ours(entry))
+        return [step for step in self.numbered() if self._writer(step) == "orbax"]
 
     def manifest(self, step: int) -> Manifest:
         """The verified manifest of one checkpoint."""
+        files.refresh(self.path)
         found = manifest.read(self / step)
         if found["step"] != step:
             raise CheckpointDamaged(
@@ -81,63 +105,118 @@ class Folder:
             )
         return found
 
-    def manifests(self, warn: bool = False) -> dict[int, Manifest]:
-        """The manifests that are whole, by rising step."""
+    def manifests(self, warn_of_damage: bool = False) -> dict[int, Manifest]:
+        """The manifests that are valid, by rising step."""
         found = {}
         for step in self.steps():
             try:
                 found[step] = self.manifest(step)
             except CheckpointDamaged as error:
-                if warn:
-                    warnings.warn(f"{error} It is left out of the ranking.", stacklevel=4)
+                if warn_of_damage:
+                    warn(f"{error} It is left out of the ranking.")
         return found
+
+    def is_taken(self, step: int) -> bool:
+        """Whether anything stands where the checkpoint of `step` would go."""
+        return os.path.lexists(self / step) if self.is_local else bool(files.names(self / step))
+
+    def check_free(self, step: int) -> None:
+        """Raises if the place of a checkpoint is taken."""
+        if self.is_taken(step):
+            raise CheckpointError(
+                f"{self / step} exists, and is never overwritten. Move it, or use another folder."
+            )
+
+    def begin_save(self, step: int) -> None:
+        """Makes way for a checkpoint, or raises if its place is taken."""
+        self.make()
+        if not self.is_local:
+            self._clear_unfinished(step)
+        self.check_free(step)
+        if not self.is_local:
+            files.remove_tree(self / step)  # Orbax would take a directory marker for a checkpoint.
+            (self / f"{step}{_PENDING}").write_bytes(b"")
+
+    def end_save(self, step: int) -> None:
+        """Makes a checkpoint durable, before older ones are given up for it."""
+        if not self.is_local:
+            (self / f"{step}{_PENDING}").unlink(missing_ok=True)
+            return
+        for parent, _, names in os.walk(self / step):
+            for name in [*names, "."]:
+                files.sync(os.path.join(parent, name))
+        files.sync(self.path)
 
     def delete(self, step: int) -> None:
         """Deletes a checkpoint, unless someone has put files of their own in it."""
-        checkpoint = self / step
-        if not checkpoint.exists() or not {x.name for x in checkpoint.iterdir()} <= _PARTS:
+        names = files.names(self / step)
+        if not names or not names <= _PARTS:
             return
         # It stops being a checkpoint at once, so that a kill cannot leave half of one.
-        if self.is_local:
-            if os.path.islink(checkpoint):
-                return
-            checkpoint = checkpoint.rename(self / f"{step}{_DELETING}")
-        else:
-            (checkpoint / _COMMITTED).unlink(missing_ok=True)
-        checkpoint.rmtree()
+        if not self.is_local:
+            self._withdraw(step, "")
+        elif not os.path.islink(self / step):
+            (self / step).rename(self / f"{step}{_DELETING}").rmtree()
 
-    def set_aside(self, step: int) -> Any:
-        """Renames a damaged checkpoint so that its step can be written again."""
-        names = (f"{step}.damaged{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
-        target = next(self / name for name in names if not (self / name).exists())
-        (self / step).rename(target)
-        return target
+    def set_aside(self, step: int, suffix: str) -> str:
+        """Renames a checkpoint, so that its step can be written again. Returns its new name."""
+        taken = files.names(self.path)
+        names = (f"{step}.{suffix}{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
+        name = next(name for name in names if name not in taken)
+        if self.is_local:
+            (self / step).rename(self / name)
+        else:
+            self._withdraw(step, name)
+        return name
+
+    def _withdraw(self, step: int, new_name: str) -> None:
+        """Takes a checkpoint out of a bucket's list, and then renames or deletes its files."""
+        pending = self / f"{step}{_PENDING}"
+        pending.write_bytes(new_name.partition(".")[2].encode())
+        (self / step / _COMMITTED).unlink(missing_ok=True)
+        if new_name and files.names(self / step):
+            (self / step).rename(self / new_name)
+        files.remove_tree(self / step)
+        pending.unlink(missing_ok=True)
+
+    def _clear_unfinished(self, step: int) -> None:
+        """Finishes off a save, a deletion or a renaming in a bucket that was cut short."""
+        names, pending = files.names(self / step), self / f"{step}{_PENDING}"
+        is_pending = pending.exists()
+        if _COMMITTED not in names and is_pending and (suffix := pending.read_text()):
+            self.set_aside(step, suffix.rstrip("-0123456789"))
+        elif _COMMITTED not in names and (is_pending or manifest.ITEM in names):
+            self.delete(step)
+        if is_pending:
+            pending.unlink(missing_ok=True)
 
     def clear_leftovers(self) -> None:
         """Removes what our own saves and deletions left when they were cut short."""
-        for entry in self._named(rf"[0-9]+{re.escape(_DELETING)}"):
-            entry.rmtree()
-        for entry in self._named(rf"[0-9]+{re.escape(_UNFINISHED)}"):
-            names = {part.name.removesuffix(_UNFINISHED) for part in entry.iterdir()}
-            if manifest.ITEM in names and names <= _PARTS:
-                entry.rmtree()
-
-    def make_durable(self, step: int) -> None:
-        """Flushes a checkpoint's files to the disk, before older ones are given up for it."""
-        if not self.is_local or os.name != "posix":
+        if not self.is_local:
+            for step in {*self.numbered(), *self.numbered(_PENDING)}:
+                self._clear_unfinished(step)
             return
-        for parent, _, files in os.walk(self / step):
-            for name in [*files, "."]:
-                _sync(os.path.join(parent, name))
-        _sync(self.path)
+        for step in self.numbered(_DELETING):
+            files.remove_tree(self / f"{step}{_DELETING}")
+        for step in self.numbered(_UNFINISHED):
+            unfinished = self / f"{step}{_UNFINISHED}"
+            names = {name.removesuffix(_UNFINISHED) for name in files.names(unfinished)}
+            if manifest.ITEM in names and names <= _PARTS:
+                files.remove_tree(unfinished)
 
 
-def _sync(path: Any) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError:
-        if not os.path.isdir(path):  # Some file systems cannot flush a folder.
-            raise
-    finally:
-        os.close(descriptor)
+def _check_name(text: str, is_local: bool) -> None:
+    """Refuses the places that Orbax, TensorStore or gcsfs would fail on, or would misread."""
+    if not is_local and not text.startswith("gs://"):
+        raise CheckpointError(
+            f"Orbax cannot keep checkpoints at {text}. Use a local folder, a mounted file system "
+            "or a gs:// URL."
+        )
+    backslash = "" if os.name == "nt" else r"\\|"
+    # gcsfs takes these for wildcards, and could delete another run's files.
+    wildcards = "" if is_local else r"[][*?#\x00-\x1f]|"
+    if found := re.search(rf"{backslash}{wildcards}[\ud800-\udfff]|\.__lock(?=/|$)", text):
+        raise CheckpointError(
+            f"Checkpoints cannot be kept at {text!r}, because the storage libraries misread the "
+            f"{found[0]!r} in it. Rename the folder, or use another."
+        )

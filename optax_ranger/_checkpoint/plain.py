@@ -5,14 +5,20 @@ import base64
 import dataclasses
 import datetime
 import enum
+import functools
+import inspect
 import math
 import os
-from collections.abc import Mapping
+import sys
+import types
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+_JAX_SCALAR = type(jnp.float32)
 
 
 def settings(value: Any, name: str) -> Any:
@@ -25,29 +31,55 @@ def settings(value: Any, name: str) -> Any:
         return value if math.isfinite(value) else str(value)
     if value is None or isinstance(value, bool | int | str):
         return value
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    elif isinstance(value, argparse.Namespace):
-        value = vars(value)
-    elif hasattr(value, "_asdict") or hasattr(value, "to_dict"):
-        value = value._asdict() if hasattr(value, "_asdict") else value.to_dict()
+    value = _fields(value)
     if isinstance(value, Mapping):
         return {str(key): settings(item, f"{name}.{key}") for key, item in value.items()}
-    if isinstance(value, list | tuple | range | set | frozenset):
+    if isinstance(value, Sequence | Set):
         items = [settings(item, name) for item in value]
-        return sorted(items, key=repr) if isinstance(value, set | frozenset) else items
-    if isinstance(value, os.PathLike | datetime.timedelta | np.dtype):
+        return sorted(items, key=repr) if isinstance(value, Set) else items
+    if isinstance(value, os.PathLike | datetime.timedelta | datetime.date | np.dtype):
         return str(value)
-    if isinstance(value, type) and (issubclass(value, np.generic) or hasattr(value, "dtype")):
+    if isinstance(value, type) and (issubclass(value, np.generic) or type(value) is _JAX_SCALAR):
         return jnp.dtype(value).name
+    if callable(value) and hasattr(value, "__name__"):
+        return _function(value, name)
     raise TypeError(
         f"{name} is a {type(value).__name__}, which cannot be compared between runs. "
-        "Use numbers, strings, lists, dicts and dataclasses."
+        "Use numbers, strings, functions, lists, dicts and dataclasses."
     )
 
 
-def encode(value: Any) -> Any:
+def _fields(value: Any) -> object:
+    """The settings in a config object by name; anything else as it is."""
+    if isinstance(value, type):
+        return value
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        return vars(value)
+    if isinstance(value, functools.partial):
+        return {"function": value.func, "args": value.args, "keywords": value.keywords}
+    for method in ("_asdict", "to_dict", "model_dump"):
+        if hasattr(type(value), method):
+            return getattr(value, method)()
+    return value
+
+
+def _function(function: Any, name: str) -> object:
+    """A function or class by its name, with the numbers and strings that it has closed over."""
+    # Without its module, which differs between versions and between running and importing a file.
+    title = getattr(function, "__qualname__", function.__name__)
+    if not isinstance(function, types.FunctionType):
+        return title
+    known = inspect.getclosurevars(function).nonlocals.items()
+    numbers = {key: value for key, value in known if isinstance(value, int | float | str)}
+    return {"function": title, "with": settings(numbers, name)} if numbers else title
+
+
+def encode(value: Any) -> object:
     """An iterator's state as JSON from which `decode` makes an equal value."""
+    if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
+        return {"torch": encode(value.numpy(force=True))}
     if isinstance(value, np.ndarray | np.generic | jax.Array) and value.dtype.kind != "O":
         array = np.asarray(value)
         dtype = array.dtype.name if array.dtype.kind == "V" else array.dtype.str
@@ -81,5 +113,7 @@ def decode(value: Any) -> Any:
         dtype, shape, data = content
         array = np.frombuffer(decode(data), jnp.dtype(dtype)).reshape(shape).copy()
         return array[()] if tag == "scalar" else array
+    if tag == "torch":  # The loader that gave it has imported PyTorch.
+        return sys.modules["torch"].from_numpy(decode(content))
     readers: dict[str, Any] = {"float": float, "bytes": base64.b64decode, "dict": dict}
     return readers.get(tag, tuple)(decode(content))

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -21,7 +21,7 @@ def is_primary() -> bool:
     return jax.process_index() == 0
 
 
-def gather(value: Any) -> list[Any]:
+def gather(value: Result) -> list[Result]:
     """Each process's JSON value. All processes must call it."""
     if jax.process_count() == 1:
         return [value]
@@ -51,6 +51,11 @@ def together(action: Callable[[], Result]) -> Result:
     raise getattr(errors, name, errors.CheckpointError)(f"In process {index}: {message}") from own
 
 
-def on_primary(action: Callable[[], Any]) -> None:
+def from_primary(action: Callable[[], Result]) -> Result:
+    """What `action` gives in the primary process, which must be JSON, in every process."""
+    return cast(Result, gather(together(lambda: action() if is_primary() else None))[0])
+
+
+def on_primary(action: Callable[[], object]) -> None:
     """Runs `action` in the primary process, while the others wait for it."""
     together(lambda: action() if is_primary() else None)

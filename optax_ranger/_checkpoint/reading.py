@@ -1,20 +1,27 @@
 """From a checkpoint to verified leaves."""
 
+from __future__ import annotations
+
 import concurrent.futures
 import functools
 import itertools
 import math
 import traceback
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 
 from optax_ranger._checkpoint import arrays, processes, store
+from optax_ranger._checkpoint.checksum import Array
 from optax_ranger._checkpoint.errors import CheckpointDamaged
 from optax_ranger._checkpoint.folder import Folder
 from optax_ranger._checkpoint.manifest import Manifest
 from optax_ranger._state import layout
+
+if TYPE_CHECKING:
+    from etils import epath
 
 Result = TypeVar("Result")
 
@@ -24,7 +31,7 @@ _GROUP_BYTES = 2**26
 def size(entry: layout.Entry) -> int:
     """About how many bytes a leaf takes in memory."""
     known = entry["kind"] != "key" and "value" not in entry
-    return math.prod(entry["shape"]) * (jnp.dtype(entry["dtype"]).itemsize if known else 8)
+    return int(math.prod(entry["shape"]) * (jnp.dtype(entry["dtype"]).itemsize if known else 8))
 
 
 def groups(sizes: dict[str, int]) -> Iterator[list[str]]:
@@ -40,9 +47,12 @@ def groups(sizes: dict[str, int]) -> Iterator[list[str]]:
     yield group
 
 
-def _check(checkpoint: Any, entries: dict[str, layout.Entry], stored: dict[str, Any]) -> None:
+def check(
+    checkpoint: epath.Path, entries: dict[str, layout.Entry], stored: dict[str, Array]
+) -> None:
+    """Raises `CheckpointDamaged` unless the arrays that were read are those described."""
     # No early exit: the checksum of a global array needs every process to take part.
-    bad = [key for key, array in stored.items() if not arrays.is_whole(entries[key], array)]
+    bad = [key for key, array in stored.items() if not arrays.matches(entries[key], array)]
     if bad:
         raise CheckpointDamaged(
             f"{checkpoint} is damaged: {layout.show(bad[0])} fails its checksum."
@@ -50,7 +60,7 @@ def _check(checkpoint: Any, entries: dict[str, layout.Entry], stored: dict[str, 
 
 
 def leaves(
-    folder: Folder, saved: Manifest, like: dict[str, Any], alone: bool = False
+    folder: Folder, saved: Manifest, like: Mapping[str, object], alone: bool = False
 ) -> dict[str, Any]:
     """The leaves named in `like`, verified, each placed as its value there; NumPy for None.
 
@@ -61,13 +71,13 @@ def leaves(
     run: Any = (lambda action: action()) if alone else processes.together
     found = {}
 
-    def settle(keys: list[str], read: Callable[[], dict[str, Any]]) -> None:
+    def settle(keys: list[str], read: Callable[[], dict[str, Array]]) -> None:
         stored = {k: arrays.on_its_device(entries[k], x, like[k]) for k, x in run(read).items()}
-        run(functools.partial(_check, checkpoint, entries, stored))
+        run(functools.partial(check, checkpoint, entries, stored))
         for key in keys:
             found[key] = arrays.decode(entries[key], stored.pop(key, None), like[key])
 
-    def reader(keys: list[str]) -> Callable[[], dict[str, Any]]:
+    def reader(keys: list[str]) -> Callable[[], dict[str, Array]]:
         wanted = {key: shardings[key] for key in keys if arrays.is_stored(entries[key])}
         return functools.partial(store.read, checkpoint, wanted)
 
@@ -81,6 +91,10 @@ def leaves(
         for keys, following in itertools.pairwise([*parts, []]):
             current, ahead = ahead, pool.submit(reader(following))
             settle(keys, current.result)
+    for key in like:
+        first = found.get(entries[key].get("same_as", key))
+        if isinstance(first, np.ndarray) and isinstance(found[key], np.ndarray):
+            found[key] = first
     return {key: found[key] for key in like}
 
 
@@ -91,7 +105,7 @@ def verify(folder: Folder, step: int) -> None:
         leaves(folder, saved, dict.fromkeys(group), alone=True)
 
 
-def newest_whole(
+def newest_valid(
     folder: Folder, steps: list[int], attempt: Callable[[int], Result]
 ) -> tuple[Result, dict[int, CheckpointDamaged]]:
     """`attempt` on the newest of `steps` that is not damaged, and the damage that was passed."""
@@ -106,5 +120,5 @@ def newest_whole(
     lines = "".join(f"\n  {error}" for error in damaged.values())
     raise CheckpointDamaged(
         f"No checkpoint in {folder} is whole, and nothing was moved.{lines}\n"
-        "Restore a backup, or use another folder to start afresh."
+        "Restore a backup, or use another folder to start from scratch."
     )

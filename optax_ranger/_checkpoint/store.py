@@ -1,102 +1,101 @@
 """Writing and reading arrays. This is the one module that imports Orbax, and it does so late."""
 
+from __future__ import annotations
+
 import asyncio
-import concurrent.futures
-from collections.abc import Callable, Iterator
-from typing import Any
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
-from optax_ranger._checkpoint import manifest
+from optax_ranger._checkpoint import admission, damage, files, manifest
+from optax_ranger._checkpoint.checksum import Array
 from optax_ranger._checkpoint.errors import CheckpointDamaged, CheckpointError
 from optax_ranger._checkpoint.folder import MARK, STATE_ITEM, Folder
 from optax_ranger._checkpoint.manifest import Manifest
 from optax_ranger._state import layout
 
-# TensorStore and XLA report everything as ValueError or RuntimeError, with a code in the text.
-_NOT_DAMAGE = (
-    "PERMISSION_DENIED",
-    "UNAUTHENTICATED",
-    "RESOURCE_EXHAUSTED",
-    "UNAVAILABLE",
-    "DEADLINE_EXCEEDED",
-    "Permission denied",
-    "Too many open files",
-)
+if TYPE_CHECKING:
+    from etils import epath
+
+# Orbax gives a save up after 20 minutes. A slow one is better than none.
+_TIMEOUT_SECONDS = 7 * 24 * 3600
 
 
-def _orbax() -> Any:
+def _orbax() -> ModuleType:
     import orbax.checkpoint
 
-    return orbax.checkpoint
+    module: ModuleType = orbax.checkpoint
+    return module
 
 
 def _stored_path(key: str) -> tuple[str, ...]:
     return tuple(key.split("/")) if key else ("%root",)
 
 
-def _tree(values: dict[str, Any]) -> Any:
+def _tree(values: Mapping[str, object]) -> object:
     return layout.nest((_stored_path(key), value) for key, value in values.items())
 
 
-def _failed(target: Any, error: BaseException) -> CheckpointError:
-    cause = list(_causes(error))[-1]
-    return CheckpointError(
-        f"Could not write {target}: {type(cause).__name__}: {str(cause).split(' [')[0]}\n"
-        "The earlier checkpoints are whole. Mend the cause and start again."
-    )
+def _at(tree: Any, key: str) -> object:
+    try:
+        return functools.reduce(operator.getitem, _stored_path(key), tree)
+    except (KeyError, TypeError):
+        return None
 
 
-def write(
-    folder: Folder, fields: Manifest, arrays: dict[str, Any], then: Callable[[], None]
-) -> concurrent.futures.Future[None]:
-    """Copies `arrays` to the host, and writes them in the background. `then` runs after that."""
+@contextlib.contextmanager
+def failure_to_write(target: object, also: type[Exception] = OSError) -> Iterator[None]:
+    """Raises what goes wrong inside as a `CheckpointError` that names `target` and the cause."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, CheckpointError | MemoryError) and not isinstance(error, also):
+            raise
+        cause = list(damage.causes(error))[-1]
+        reason = str(cause).split(" [source locations")[0].split(" [tensorstore_spec")[0]
+        raise CheckpointError(
+            f"Could not write {target}: {type(cause).__name__}: {reason}\n"
+            "The earlier checkpoints are intact. Fix the cause and start again."
+        ) from error
+
+
+def write(folder: Folder, described: Manifest, arrays: Mapping[str, Array]) -> Callable[[], None]:
+    """Copies `arrays` to the host and starts to write. The result waits for the commit."""
     ocp = _orbax()
-    target = folder / fields["step"]
-    items = {manifest.ITEM: ocp.args.JsonSave(manifest.seal(fields))}
+    items = {manifest.ITEM: ocp.args.JsonSave(manifest.sealed(described))}
+    handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
+    handlers.add(manifest.ITEM, ocp.args.JsonSave, ocp.JsonCheckpointHandler())
     if arrays:
         items[STATE_ITEM] = ocp.args.PyTreeSave(_tree(arrays))
+        handler = ocp.PyTreeCheckpointHandler(use_ocdbt=not admission.has_wildcards(folder))
+        handlers.add(STATE_ITEM, ocp.args.PyTreeSave, handler)
     # Made in the background, a folder that cannot be made shows only as a long time-out.
-    options = ocp.options.AsyncOptions(create_directories_asynchronously=False)
-    checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), async_options=options)
-    try:
-        checkpointer.save(
-            target, args=ocp.args.Composite(**items), custom_metadata={MARK: manifest.FORMAT}
-        )
-    except (OSError, ValueError) as error:
-        raise _failed(target, error) from error
-
-    def finish() -> None:
-        try:
-            checkpointer.close()
-            if jax.process_index() == 0:
-                folder.make_durable(fields["step"])
-                then()
-        except Exception as error:
-            raise _failed(target, error) from error
-
-    executor = concurrent.futures.ThreadPoolExecutor(1, "optax_ranger_save")
-    future = executor.submit(finish)
-    executor.shutdown(wait=False)
-    return future
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
-
-
-def _is_damage(error: Exception) -> bool:
-    missing = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
-    return not any(
-        isinstance(cause, MemoryError)
-        or (isinstance(cause, OSError) and cause.errno and not isinstance(cause, missing))
-        or isinstance(cause, PermissionError | TimeoutError | ConnectionError)
-        or any(code in str(cause) for code in _NOT_DAMAGE)
-        for cause in _causes(error)
+    options = ocp.options.AsyncOptions(
+        timeout_secs=_TIMEOUT_SECONDS, create_directories_asynchronously=False
     )
+    checkpointer = ocp.AsyncCheckpointer(
+        ocp.CompositeCheckpointHandler(handler_registry=handlers), async_options=options
+    )
+    files.refresh(folder.path)
+    checkpointer.save(
+        folder / described["step"],
+        args=ocp.args.Composite(**items),
+        custom_metadata={MARK: manifest.FORMAT},
+    )
+    close: Callable[[], None] = checkpointer.close
+    return close
+
+
+def missing(checkpoint: epath.Path, keys: Sequence[str]) -> list[str]:
+    """Opens every array without reading its values, and gives the `keys` that are not there."""
+    found = _orbax().PyTreeCheckpointHandler().metadata(checkpoint / STATE_ITEM).tree
+    return [key for key in keys if getattr(_at(found, key), "shape", None) is None]
 
 
 def _reader(failures: list[Exception]) -> Any:
@@ -107,10 +106,10 @@ def _reader(failures: list[Exception]) -> Any:
     """
     ocp = _orbax()
 
-    def patient(base: Any) -> Any:
-        class Patient(base):
-            async def deserialize(self, infos: Any, args: Any) -> list[Any]:
-                async def one(info: Any, arg: Any) -> Any:
+    def patient(base: Any) -> object:
+        class Patient(base):  # type: ignore[misc]
+            async def deserialize(self, infos: list[object], args: list[object]) -> list[object]:
+                async def one(info: object, arg: object) -> object:
                     try:
                         return (await base.deserialize(self, [info], [arg]))[0]
                     except Exception as error:
@@ -128,40 +127,40 @@ def _reader(failures: list[Exception]) -> Any:
     return ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
 
 
-def read(checkpoint: Any, shardings: dict[str, Any]) -> dict[str, Any]:
+def read(
+    checkpoint: epath.Path, shardings: Mapping[str, jax.sharding.Sharding | None]
+) -> dict[str, Array]:
     """The arrays named in `shardings`: on that sharding, or in NumPy where it is None."""
     if not shardings:
         return {}
     ocp = _orbax()
-    how = _tree(
-        {
-            key: ocp.RestoreArgs(restore_type=np.ndarray)
-            if sharding is None
-            else ocp.ArrayRestoreArgs(restore_type=jax.Array, sharding=sharding)
-            for key, sharding in shardings.items()
-        }
-    )
+    how = {
+        key: ocp.RestoreArgs(restore_type=np.ndarray)
+        if sharding is None
+        else ocp.ArrayRestoreArgs(restore_type=jax.Array, sharding=sharding)
+        for key, sharding in shardings.items()
+    }
     wanted = _tree(dict.fromkeys(shardings, 0))
-    args = ocp.args.PyTreeRestore(wanted, restore_args=how, partial_restore=True)
+    args = ocp.args.PyTreeRestore(wanted, restore_args=_tree(how), partial_restore=True)
+    failures: list[Exception] = []
     try:
-        failures: list[Exception] = []
         tree = _reader(failures).restore(checkpoint / STATE_ITEM, args=args)
-        if failures:
-            raise min(failures, key=_is_damage)
-        arrays = {}
-        for key in shardings:
-            node = tree
-            for name in _stored_path(key):
-                node = node[name]
-            if not isinstance(node, jax.Array | np.ndarray | np.generic):
-                raise KeyError(f"{layout.show(key)} is missing")
-            arrays[key] = node if isinstance(node, jax.Array) else np.asarray(node)
-        return arrays
     except Exception as error:
-        if not _is_damage(error):
-            raise
-        cause = list(_causes(error))[-1]
+        failures.append(error)
+    for failure in failures:
+        if not damage.is_corruption(failure, checkpoint):
+            failure.add_note(f"This came up in reading {checkpoint}, which was left as it is.")
+            raise failure
+    if failures:
+        cause = list(damage.causes(failures[0]))[-1]
         reason = " ".join(str(cause).split())[:200]
         raise CheckpointDamaged(
             f"{checkpoint} is damaged: it cannot be read ({type(cause).__name__}: {reason})."
-        ) from error
+        ) from failures[0]
+    arrays: dict[str, Array] = {}
+    for key in shardings:
+        node = _at(tree, key)
+        if not isinstance(node, jax.Array | np.ndarray | np.generic):
+            raise CheckpointDamaged(f"{checkpoint} is damaged: {layout.show(key)} is missing.")
+        arrays[key] = node if isinstance(node, jax.Array) else np.asarray(node)
+    return arrays

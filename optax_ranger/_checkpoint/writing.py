@@ -1,46 +1,79 @@
-"""From a state to a checkpoint."""
+"""From a state to a checkpoint that is known to open."""
 
 import concurrent.futures
 import datetime
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple, cast
 
 import jax
 
-from optax_ranger._checkpoint import arrays, manifest, processes, store
+from optax_ranger._checkpoint import (
+    admission,
+    arrays,
+    damage,
+    environment,
+    manifest,
+    processes,
+    reading,
+    store,
+)
+from optax_ranger._checkpoint.checksum import Array
 from optax_ranger._checkpoint.errors import CheckpointError
 from optax_ranger._checkpoint.folder import Folder
-from optax_ranger._checkpoint.manifest import Manifest
+from optax_ranger._checkpoint.manifest import Manifest, Metrics
+from optax_ranger._rate import records
 from optax_ranger._state import layout
 
+_MOST_BYTES_COPIED = 2**27
 
-def fields(
-    step: int, state: Any, *, metrics: Any, ranked_by: list[str], config: Any, run: Any = None
-) -> Manifest:
-    """All of a manifest but its table of leaves."""
-    for key, leaf in layout.leaves(state).items():
-        layout.describe(key, leaf)
-        if isinstance(leaf, jax.Array) and leaf.is_deleted():
-            raise ValueError(
-                f"state holds a donated array at {layout.show(key)}. "
-                "Keep the state that the training step returns."
-            )
-    return {
+_under_way: dict[str, concurrent.futures.Future[None]] = {}
+
+
+class Draft(NamedTuple):
+    """A checkpoint before it is written. `flaws` has the leaves with an infinity or a NaN."""
+
+    manifest: Manifest
+    arrays: dict[str, Array]
+    flaws: dict[str, int]
+
+
+def draft(
+    folder: Folder,
+    step: int,
+    state: object,
+    *,
+    metrics: Metrics | None,
+    ranked_by: list[str],
+    config: object,
+    find_flaws: bool = False,
+) -> Draft:
+    """Checks, describes and checksums `state`. All processes must call it."""
+    leaves = layout.leaves(state)
+    admission.check(leaves, folder)
+    entries, stored, flaws = arrays.encode(leaves, find_flaws)
+    if jax.process_count() > 1:
+        _check_same_everywhere(entries)
+    described = {
+        "format": manifest.FORMAT,
         "step": step,
         "written": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "metrics": metrics,
         "ranked_by": ranked_by,
         "config": config,
-        "decays": manifest.decays(state),
-        "status": manifest.status_of(state),
-        "environment": manifest.environment(),
-        "run": run,
+        "decays": records.decays(state),
+        "status": records.status_of(state),
+        "environment": environment.current(),
+        "run": None,
+        **layout.structure(state),
+        "leaves": entries,
     }
+    return Draft(cast(Manifest, described), stored, flaws)
 
 
 def _check_same_everywhere(entries: dict[str, layout.Entry]) -> None:
     """Only one process's copy of a leaf that is not a global array is written."""
-    sums = processes.gather([entry.get("checksum") for entry in entries.values()])
+    sums = processes.gather([e.get("checksum", e.get("value")) for e in entries.values()])
     for key, *values in zip(entries, *sums, strict=True):
         if len(set(values)) > 1:
             raise CheckpointError(
@@ -49,23 +82,75 @@ def _check_same_everywhere(entries: dict[str, layout.Entry]) -> None:
             )
 
 
-def start(
-    folder: Folder, described: Manifest, state: Any, then: Callable[[], None] = lambda: None
+def _check_opens(folder: Folder, step: int) -> None:
+    """Reads back the manifest, the index of every array, and the values of the smallest."""
+    saved = folder.manifest(step)
+    stored = {key: entry for key, entry in saved["leaves"].items() if arrays.is_stored(entry)}
+    if not stored:
+        return
+    if missing := store.missing(folder / step, list(stored)):
+        raise CheckpointError(f"{layout.show(missing[0])} cannot be read back.")
+    smallest = min(stored, key=lambda key: reading.size(stored[key]))
+    if reading.size(stored[smallest]) <= 2**20:
+        reading.check(folder / step, stored, store.read(folder / step, {smallest: None}))
+    damage.seal_index(folder / step)
+
+
+def _start(
+    folder: Folder, checkpoint: Draft, then: Callable[[], None]
 ) -> concurrent.futures.Future[None]:
-    """Begins a checkpoint. Once this returns, `state` may be changed or donated."""
+    step = checkpoint.manifest["step"]
+    with store.failure_to_write(folder / step):
+        processes.on_primary(lambda: folder.begin_save(step))
+        wait = store.write(folder, checkpoint.manifest, checkpoint.arrays)
+    is_primary = processes.is_primary()
 
-    def prepare() -> None:
-        if (target := folder / described["step"]).exists():
-            raise CheckpointError(f"{target} exists, and is never overwritten.")
-        folder.path.mkdir(parents=True, exist_ok=True)
+    def finish() -> None:
+        with store.failure_to_write(folder / step, also=CheckpointError):
+            wait()
+            if is_primary:
+                _check_opens(folder, step)
+                folder.end_save(step)
+                then()
 
-    processes.on_primary(prepare)
-    entries, stored = {}, {}
-    for key, leaf in layout.leaves(state).items():
-        entries[key], array = arrays.encode(key, leaf)
-        if array is not None:
-            stored[key] = array
-    if jax.process_count() > 1:
-        _check_same_everywhere(entries)
-    whole = {**described, "nodes": layout.node_types(state), "leaves": entries}
-    return store.write(folder, whole, stored, then)
+    executor = concurrent.futures.ThreadPoolExecutor(1, "optax_ranger_save")
+    future = _under_way[folder.identity] = executor.submit(finish)
+    executor.shutdown(wait=False)
+    return future
+
+
+def write(folder: Folder, checkpoint: Draft) -> None:
+    """Writes a checkpoint, and returns when it is on the disk and known to open."""
+    wait_for(folder)
+    future = _start(folder, checkpoint, lambda: None)
+    processes.together(future.result)
+
+
+def start(
+    folder: Folder, checkpoint: Draft, then: Callable[[], None]
+) -> concurrent.futures.Future[None]:
+    """Begins a checkpoint. Once this returns, the state may be changed or donated.
+
+    `then` runs in the primary process when the checkpoint is on the disk and known to open.
+    """
+    # On a CPU, Orbax writes from the arrays' own memory, which `device_put` may share with a
+    # NumPy buffer that the next step fills again. A large state is waited for, and not doubled.
+    on_cpu = {
+        key: array
+        for key, array in checkpoint.arrays.items()
+        if isinstance(array, jax.Array) and next(iter(array.devices())).platform == "cpu"
+    }
+    held = sum(math.prod(x.shape) * x.dtype.itemsize for x in on_cpu.values())
+    if held <= _MOST_BYTES_COPIED:
+        copies = {k: jax.device_put(x, x.sharding, may_alias=False) for k, x in on_cpu.items()}
+        checkpoint.arrays.update(jax.block_until_ready(copies))
+    future = _start(folder, checkpoint, then)
+    if held > _MOST_BYTES_COPIED:
+        concurrent.futures.wait([future])
+    return future
+
+
+def wait_for(folder: Folder) -> None:
+    """Waits for this process's save into `folder`. Its errors go to whoever started it."""
+    if future := _under_way.pop(folder.identity, None):
+        concurrent.futures.wait([future])

@@ -1,106 +1,160 @@
 """The history on disk: one line of JSON for each logged step, and the steps of each start."""
 
 import json
-import math
-import os
-from collections.abc import Iterator
-from typing import Any
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
+from optax_ranger._checkpoint import plain
 from optax_ranger._checkpoint.errors import CheckpointError
 from optax_ranger._checkpoint.folder import Folder
+from optax_ranger._run.lines import LineFile, split
 
 Row = dict[str, Any]
 
-_ROWS = "history.jsonl"
-# Starts are kept apart, so that a resumed run's history equals the unbroken run's.
-_STARTS = ".optax_ranger_starts"
+REPLACED = "history.replaced.jsonl"
 _encode = json.JSONEncoder(allow_nan=False).encode
 
 
-def _line(row: Row) -> str:
+def _line(row: Row) -> bytes:
     try:
-        return _encode(row) + "\n"
+        return f"{_encode(row)}\n".encode()
     except ValueError:  # JSON has no NaN or infinity.
-        odd = {k: str(v) for k, v in row.items() if isinstance(v, float) and not math.isfinite(v)}
-        return _encode(row | odd) + "\n"
+        return f"{_encode(plain.settings(row, 'history'))}\n".encode()
+
+
+def _number(value: object) -> object:
+    if isinstance(value, list):
+        return list(map(_number, value))
+    return float(value) if value in ("nan", "inf", "-inf") else value  # type: ignore[arg-type]
 
 
 def _parse(line: bytes) -> Row | None:
     try:
-        row = json.loads(line) if line.endswith(b"\n") else None
+        row = json.loads(line)
     except ValueError:
         return None
     if not (isinstance(row, dict) and isinstance(row.get("step"), int)):
         return None
-    return {k: float(v) if v in ("nan", "inf", "-inf") else v for k, v in row.items()}
+    return {name: _number(value) for name, value in row.items()}
+
+
+class Survey(NamedTuple):
+    """The history, seen from a checkpoint's step."""
+
+    later: list[Row]  # the rows of the steps that will be taken again
+    damaged: list[int]  # the numbers of the lines before those that are unreadable or misplaced
+    last_step: int | None  # of the last row that stays
+    is_exact: bool  # Nothing has to be cut.
+
+
+class RowsInMemory:
+    """The finished rows, from which the user gets a list without all of them being copied."""
+
+    def __init__(self, rows: list[Row]) -> None:
+        self.rows = rows
+        self._given: list[Row] = []
+        self._count = self._length = 0  # of the finished rows in it, and of all
+
+    def snapshot(self, current: Row | None) -> list[Row]:
+        """The rows, and then `current`. The last list is reused if the user has let go of it."""
+        count = self._count
+        is_held = sys.getrefcount(self._given) > 2  # this attribute's reference, and the call's
+        is_changed = len(self._given) != self._length or (
+            count and any(self._given[i] is not self.rows[i] for i in (0, count - 1))
+        )
+        if is_held or is_changed:
+            self._given, count = [], 0
+        self._given[count:] = self.rows[count:] + ([current] if current else [])
+        self._count, self._length = len(self.rows), len(self._given)
+        return self._given
 
 
 class History:
     """The history files of one folder."""
 
     def __init__(self, folder: Folder) -> None:
-        self._folder, self._rows, self._starts = folder, folder / _ROWS, folder / _STARTS
-
-    def _lines(self) -> Iterator[bytes]:
-        if self._rows.exists():
-            with self._rows.open("rb") as file:
-                yield from file
+        self._rows, self._replaced = LineFile(folder, "history.jsonl"), LineFile(folder, REPLACED)
+        # Starts are kept apart, so that a resumed run's history equals the unbroken run's.
+        self._starts = LineFile(folder, ".optax_ranger_starts")
+        self.path = self._rows.path
 
     def rows(self) -> list[Row]:
-        """The rows, without any line that was cut short or damaged."""
-        return [row for row in map(_parse, self._lines()) if row is not None]
+        """The rows, without any line that was cut short or is unreadable."""
+        return [row for row in map(_parse, self._rows.lines()) if row is not None]
 
     def resumes(self) -> list[int]:
         """The steps from which the run was resumed."""
-        words = self._starts.read_bytes().split() if self._starts.exists() else []
-        return sorted({int(word) for word in words if word.isdigit()} - {0})
+        return sorted({int(line) for line in self._starts.lines() if line.strip().isdigit()} - {0})
 
     def is_ours(self) -> bool:
         """Whether a run has started in this folder."""
         return self._starts.exists()
 
     def check_free(self) -> None:
-        """Raises if someone else's file has the history's name."""
-        if self._rows.exists() and not self.is_ours():
-            raise CheckpointError(
-                f"{self._rows} was not written by a Run, which would overwrite it. "
-                "Move it, or use another folder."
-            )
+        """Raises if someone else's file has one of the history's names."""
+        for file in (self._rows, self._replaced):
+            if file.exists() and not self.is_ours():
+                raise CheckpointError(
+                    f"{file.path} was not written by a Run, which would overwrite it. "
+                    "Move it, or use another folder."
+                )
+
+    def survey(self, step: int) -> Survey:
+        """Reads the history for a run that goes on after `step`. Nothing is changed."""
+        later: dict[int, Row] = {}
+        damaged, unreadable, steps, is_exact = [], [], [-1], True
+        for number, line in enumerate(self._rows.lines(), 1):
+            row, is_ended = _parse(line), line.endswith(b"\n")
+            is_exact = is_exact and is_ended and row is not None and row["step"] <= step
+            if row is None:  # A kill may leave half a line at the end.
+                unreadable += [number] if is_ended and line.strip() else []
+            elif row["step"] > step:
+                later[number] = row
+            else:  # So the later steps before this row are not what they claim to be.
+                damaged += [*later, *([number] if row["step"] <= steps[-1] else [])]
+                later = {}
+                steps.append(row["step"])
+        damaged += [number for number in unreadable if number < min(later, default=number + 1)]
+        return Survey(list(later.values()), sorted(damaged), max(steps[1:], default=None), is_exact)
 
     def cut_back(self, step: int) -> None:
-        """Drops what was logged after `step`, since those steps will be taken again."""
-        keep = size = 0
-        for line in self._lines():
-            size += len(line)
-            row = _parse(line)
-            if row is not None and row["step"] > step:
-                break
-            keep = size if line.endswith(b"\n") else keep
-        if keep == size:
-            return
-        if self._folder.is_local:
-            os.truncate(self._rows, keep)
-        else:
-            self._rows.write_bytes(self._rows.read_bytes()[:keep])
+        """Moves the lines that are not rows up to `step` into the file of replaced rows."""
+        for number, content in self._rows.parts(newest_first=True):
+            kept: list[bytes] = []
+            moved: list[bytes] = []
+            for line in split(content):
+                row = _parse(line)
+                stays = row is not None and row["step"] <= step
+                (kept if stays else moved).append(line.removesuffix(b"\n") + b"\n")
+            if moved:
+                self._replaced.append(b"".join(moved), durable=True)
+            if (new := b"".join(kept)) != content:
+                self._rows.rewrite(number, content, new)
 
     def note_start(self, step: int) -> None:
         """Records that steps are about to be taken after `step`."""
-        self._append(self._starts, f"{step}\n", durable=True)
+        self._starts.append(b"%d\n" % step, durable=True)
 
-    def append(self, rows: list[Row], durable: bool) -> None:
+    def append(self, rows: Iterable[Row], durable: bool) -> None:
         """Adds rows. `durable` waits for the disk, as is needed before a checkpoint."""
-        if rows or (durable and self._rows.exists()):
-            self._append(self._rows, "".join(map(_line, rows)), durable)
+        if (content := b"".join(map(_line, rows))) or durable:
+            self._rows.append(content, durable)
 
-    def _append(self, path: Any, text: str, durable: bool) -> None:
-        try:
-            with path.open("ab") as file:
-                file.write(text.encode())
-                if durable and self._folder.is_local:
-                    file.flush()
-                    os.fsync(file.fileno())
-        except OSError as error:
-            raise CheckpointError(
-                f"Could not write {path}: {error}\n"
-                "The earlier checkpoints are whole. Mend the cause and start again."
-            ) from error
+    def amend(self, step: int, change: Callable[[Row], Row]) -> Row | None:
+        """Applies `change` to the row of `step`, or to an empty one. Gives the row if it is new."""
+        for number, content in self._rows.parts(newest_first=True):
+            lines = split(content)
+            rows = ((i, _parse(lines[i])) for i in reversed(range(len(lines))))
+            index, found = next(((i, r) for i, r in rows if r and r["step"] <= step), (-1, None))
+            if found is None and number:
+                continue
+            old = found if found and found["step"] == step else {}
+            if _line(new := change(old)) == _line(old):
+                return None
+            before = [line.removesuffix(b"\n") + b"\n" for line in lines[: index + (not old)]]
+            self._rows.rewrite(
+                number, content, b"".join([*before, _line(new), *lines[index + 1 :]])
+            )
+            return new
+        return None

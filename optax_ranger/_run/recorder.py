@@ -3,18 +3,20 @@
 import collections
 import operator
 import time
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+
+import jax
+import numpy as np
 
 from optax_ranger._checkpoint import processes
+from optax_ranger._checkpoint.members import members_of
 from optax_ranger._core.trees import is_variable, unwrap
-from optax_ranger._rate.state import RateState
 from optax_ranger._run.display import Display
-from optax_ranger._run.history import History, Row
-from optax_ranger._run.probe import Rate, RateFinder, Reading, split_logged
+from optax_ranger._run.history import History, Row, RowsInMemory
+from optax_ranger._run.probe import Groups, RateFinder, RateValues, Reading, split_logged
 
 _SECONDS_BETWEEN_DRAINS = 0.1
 _MOST_UNDRAINED = 64
-_SECONDS_BETWEEN_WRITES = 2.0
 
 
 class _Step:
@@ -24,93 +26,130 @@ class _Step:
 
     def __init__(self, number: int, epoch: int) -> None:
         self.number, self.epoch, self.logged = number, epoch, False
-        self.entries: list[Reading | dict[str, Any]] = []
+        self.entries: list[Reading | Row] = []
 
     def is_ready(self) -> bool:
         return all(isinstance(entry, dict) or entry.is_ready() for entry in self.entries)
 
 
-class Recorder:
-    """Keeps the history and tells of decays. It waits for the device only when flushed."""
+def _joined(causes: str | None, cause: str) -> str:
+    return "+".join(dict.fromkeys([*(causes.split("+") if causes else ()), cause]))
 
-    def __init__(self, history: History, display: Display, state: Any) -> None:
+
+class Recorder:
+    """Keeps the history and tells of decays. It waits for the device only when flushed.
+
+    Attributes:
+        listeners: Each gets every finished row, in order.
+        last_row: The step of the last row.
+    """
+
+    def __init__(
+        self, history: History, display: Display, reserved: Collection[str], write_every: float
+    ) -> None:
         self._history, self._display = history, display
+        self._reserved, self._write_every = reserved, write_every
         self._writes = processes.is_primary()
-        self._find_rate = RateFinder(state)
+        self.listeners: list[Callable[[Row], None]] = []
+        self.last_row: int | None = None
+        self.members: tuple[int, ...] = ()
         self._step: _Step | None = None
         self._pending: collections.deque[_Step] = collections.deque()
         self._unwritten: list[Row] = []
         self._drained_at = self._written_at = time.monotonic()
-        self._read_last: Any = None
-        self._rate: Rate | None = None
+        self._find_rates = RateFinder(None)
+        self._read_last: dict[str, tuple[object, ...]] = {}
+        self._rates: dict[str, RateValues] = {}
         self._has_decay = False
+        self._in_memory: RowsInMemory | None = None  # once the loop has asked for the history
 
-    def start(self, state: Any) -> None:
-        """Notes where the rate stands before the first step."""
-        rate = self._find_rate(state)
-        self._has_decay = rate is not None and rate.rate_settings.decay is not None
-        self._rate = rate and Reading("", rate, {}).read()[0]
+    def start(self, state: object) -> None:
+        """Notes where the learning rates stand, so that later decays can be seen."""
+        self.drain(wait=True)
+        self._find_rates, self.members = RateFinder(state), members_of(state)
+        groups = self._find_rates(state)
+        self._has_decay = any(rate.rate_settings.decay for rate in groups.values())
+        for name, rate in groups.items():
+            self._rates |= Reading("", {name: rate}, {}, self.members).read()[0]
 
     def begin(self, number: int, epoch: int) -> None:
         """Opens a step."""
         self._step = _Step(number, epoch)
 
-    def _unread(self, state: Any) -> RateState | None:
-        """The rate state, unless it is the very one that was last read."""
-        rate = self._find_rate(state)
-        if rate is None:
-            return None
-        version: Any = rate
-        if is_variable(rate.decay_count):  # NNX changes the same state in place.
-            version = unwrap(rate.progress.updates_done), unwrap(rate.decay_count)
-            if self._read_last and all(map(operator.is_, version, self._read_last)):
-                return None
-        elif version is self._read_last:
-            return None
-        self._read_last = version
-        return rate
+    def _unread(self, state: object) -> Groups:
+        """The learning-rate states, but for those that are the very ones last read."""
+        unread = {}
+        for name, rate in self._find_rates(state).items():
+            version: tuple[object, ...] = (rate,)
+            if is_variable(rate.decay_count):  # NNX changes the same state in place.
+                version = unwrap(rate.progress.updates_done), unwrap(rate.decay_count)
+            last = self._read_last.get(name)
+            if last is None or not all(map(operator.is_, version, last)):
+                self._read_last[name], unread[name] = version, rate
+        return unread
 
-    def log(self, state: Any, scalars: dict[str, Any]) -> None:
-        """Adds scalars to the open step's row."""
+    def _read(self, step: _Step, cause: str, rates: Groups, logged: dict[str, jax.Array]) -> None:
+        try:
+            step.entries.append(Reading(cause, rates, logged, self.members))
+        except ValueError:  # They lie on different devices, and cannot enter one computation.
+            step.entries += [Reading(cause, {k: v}, {}, self.members) for k, v in rates.items()]
+            step.entries += [Reading(cause, {}, {k: v}, self.members) for k, v in logged.items()]
+
+    def log(self, state: object, values: Mapping[str, object]) -> None:
+        """Adds to the open step's row. With a `state`, its learning rates are read as well."""
         step = self._step
         assert step is not None
-        host, device = split_logged(scalars)
+        host, device = split_logged(values, self.members, self._reserved)
         step.logged = True
         if device:
-            rate = self._unread(state)
-            try:
-                step.entries.append(Reading("update", rate, device))
-            except ValueError:  # They lie on different devices, and cannot enter one computation.
-                step.entries.append(Reading("update", rate, {}))
-                step.entries += [Reading("update", None, {k: v}) for k, v in device.items()]
+            self._read(step, "update", {} if state is None else self._unread(state), device)
         if host:
             step.entries.append(host)
 
-    def look(self, state: Any, cause: str) -> None:
-        """Reads the rate if it matters and may have moved. A decay is put down to `cause`."""
+    def note(self, name: str, value: int) -> None:
+        """Adds one of the run's own entries to the open step's row."""
+        assert self._step is not None
+        self._step.logged = True
+        self._step.entries.append({name: value})
+
+    def look(self, state: object, cause: str) -> None:
+        """Reads the rates if they matter and may have moved. A decay is put down to `cause`."""
         step = self._step
-        if step is not None and (step.logged or self._has_decay) and (rate := self._unread(state)):
-            step.entries.append(Reading(cause, rate, {}))
+        if step is not None and (step.logged or self._has_decay) and (rates := self._unread(state)):
+            self._read(step, cause, rates, {})
 
     def commit(self) -> None:
         """Closes the open step."""
         if self._step is not None and self._step.entries:
             self._pending.append(self._step)
         self._step = None
-        self._display.advance()
         now = time.monotonic()
-        if (
-            len(self._pending) >= _MOST_UNDRAINED
-            or now - self._drained_at > _SECONDS_BETWEEN_DRAINS
-        ):
+        is_time = now - self._drained_at > _SECONDS_BETWEEN_DRAINS
+        if is_time or len(self._pending) >= _MOST_UNDRAINED:
             self._drained_at = now
             self.drain(wait=False)
-            if now - self._written_at > _SECONDS_BETWEEN_WRITES:
+            if now - self._written_at > self._write_every:
                 self._write(durable=False)
 
+    def amend(self) -> Row | None:
+        """Closes an open step that was committed before. Gives its row if that has changed."""
+        self.flush()
+        step, self._step = self._step, None
+        assert step is not None
+        new = self._row(step, closed=True)
+
+        def merged(old: Row) -> Row:
+            decays = {k: _joined(old.get(k), v) for k, v in new.items() if isinstance(v, str)}
+            return old | new | decays
+
+        if not (step.logged or "decay" in new):
+            return None
+        self.last_row, self._in_memory = step.number, None
+        return self._history.amend(step.number, merged) if self._writes else None
+
     def abandon(self) -> None:
-        """Forgets a step that was left half done."""
-        self._step = None
+        """Forgets a step that was left half done, and the rows in memory."""
+        self._step = self._in_memory = None
 
     def drain(self, wait: bool) -> None:
         """Makes rows of the closed steps: of all if `wait`, else of those that are ready."""
@@ -121,38 +160,42 @@ class Recorder:
             shown |= row
             if step.logged or "decay" in row:
                 self._unwritten.append(row)
+                self.last_row = step.number
+                if self._in_memory is not None:
+                    self._in_memory.rows.append(dict(row))
+                for listener in self.listeners:
+                    listener(row)
         if shown:
-            self._display.show(shown, self._rate and self._rate.stalls)
+            principal = self._rates.get(self._find_rates.principal)
+            self._display.show(shown, principal and principal.stalls)
 
     def _row(self, step: _Step, closed: bool) -> Row:
         row: Row = {"step": step.number, "epoch": step.epoch}
         values: Row = {}
-        current = None  # the rate after this step's decays so far
+        decayed: dict[str, object] = {}  # each group's rate after this step's decays so far
         for entry in step.entries:
-            rate, logged = (None, entry) if isinstance(entry, dict) else entry.read()
-            values |= logged
-            if rate is None:
+            if isinstance(entry, dict):
+                values |= entry
                 continue
-            if rate.last is not None:
-                row["learning_rate"] = rate.last
-            if closed and isinstance(entry, Reading):
-                if self._rate is not None and rate.decays > self._rate.decays:
-                    row["decay"] = "+".join(filter(None, (row.get("decay"), entry.cause)))
-                    current = self._tell_decay(step, entry.cause, self._rate, rate, current)
-                self._rate = rate
+            rates, logged = entry.read()
+            values |= logged
+            for name, rate in rates.items():
+                if rate.last is not None and name == self._find_rates.principal:
+                    row["learning_rate"] = rate.last
+                if rate.last is not None and name:
+                    row[f"learning_rate/{name}"] = rate.last
+                if not closed:
+                    continue
+                before, self._rates[name] = self._rates.get(name, rate), rate
+                if rate.decays != before.decays and np.any(np.greater(rate.decays, before.decays)):
+                    for key in ("decay", f"decay/{name}")[: 1 + bool(name)]:
+                        row[key] = _joined(row.get(key), entry.cause)
+                    old = decayed.get(name, before.scale if rate.last is None else rate.last)
+                    decayed[name] = np.multiply(old, rate.scale) / np.maximum(before.scale, 1e-300)
+                    self._display.tell_decay(
+                        step.number, name, entry.cause, rate, old, decayed[name]
+                    )
         return row | values
-
-    def _tell_decay(
-        self, step: _Step, cause: str, before: Rate, after: Rate, current: float | None
-    ) -> float:
-        what, old = ("scale", before.scale) if after.last is None else ("rate", after.last)
-        old = old if current is None else current
-        new = old * after.scale / before.scale
-        stalls = "" if after.stalls is None else f", stalls {after.stalls}"
-        self._display.say(
-            f"step {step.number}: decay on {cause}: {what} {old:.4g} -> {new:.4g}{stalls}"
-        )
-        return new
 
     def _write(self, durable: bool) -> None:
         rows, self._unwritten, self._written_at = self._unwritten, [], time.monotonic()
@@ -164,8 +207,21 @@ class Recorder:
         self.drain(wait=True)
         self._write(durable)
 
-    def rows(self) -> list[Row]:
-        """The whole history, with what the open step has logged so far."""
+    def open_row(self) -> Row | None:
+        """What the open step has logged so far, after all earlier steps have become rows."""
+        self.drain(wait=True)
+        return self._row(self._step, False) if self._step and self._step.logged else None
+
+    def stored_rows(self) -> list[Row]:
+        """The finished rows, read from the disk, but for steps that are yet to be retaken."""
         self.flush()
-        step = self._step
-        return self._history.rows() + ([self._row(step, False)] if step and step.logged else [])
+        last = -1 if self.last_row is None else self.last_row
+        return [row for row in self._history.rows() if row["step"] <= last]
+
+    def rows(self, in_loop: bool) -> list[Row]:
+        """The whole history. In the loop, the time that this takes does not grow with it."""
+        current = self.open_row()
+        if not in_loop:
+            return self.stored_rows() + ([current] if current else [])
+        self._in_memory = self._in_memory or RowsInMemory(self.stored_rows())
+        return self._in_memory.snapshot(current)

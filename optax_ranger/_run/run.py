@@ -1,30 +1,31 @@
-"""`Run`: the order in which a step is committed."""
+"""`Run`: what a training loop sees."""
 
 import datetime
 import os
-import warnings
+import signal
+import sys
 from collections.abc import Iterable, Iterator, Mapping
+from types import TracebackType
 from typing import Any, Self
 
 import jax
 
-from optax_ranger._checkpoint import plain, processes, writing
+from optax_ranger._checkpoint import admission, plain, processes
 from optax_ranger._checkpoint.folder import Folder
-from optax_ranger._rate import locate
-from optax_ranger._rate.decay import check_monitor
-from optax_ranger._rate.events import end_epoch
+from optax_ranger._checkpoint.manifest import Outcome
+from optax_ranger._core.trees import PyTree
 from optax_ranger._rate.monitor import StallMonitor
+from optax_ranger._run.clock import Clock
+from optax_ranger._run.data.position import DataPosition
 from optax_ranger._run.display import Display
-from optax_ranger._run.feed import Feed, check_data
-from optax_ranger._run.guards import check_counts, check_tokens, tokens_counted
-from optax_ranger._run.history import History
-from optax_ranger._run.judge import Judge
-from optax_ranger._run.keeper import Keeper
+from optax_ranger._run.history import Row
 from optax_ranger._run.keys import Keys
-from optax_ranger._run.lock import Lock
-from optax_ranger._run.recorder import Recorder
-from optax_ranger._run.resume import Resume, allowed_changes
-from optax_ranger._run.signals import Clock, Interrupts
+from optax_ranger._run.loggers import Logger
+from optax_ranger._run.loop import Loop
+from optax_ranger._run.options import Options, as_tuple, check_data, check_factor
+from optax_ranger._run.rollback import Rollback
+from optax_ranger._run.signals import StopSignals
+from optax_ranger._run.training import Training
 from optax_ranger._state import layout
 
 
@@ -32,31 +33,40 @@ class Run:
     """Gives a training loop its batches, and saves and resumes all that the loop depends on.
 
     A step is committed when the loop asks for the next batch: first its validation, then the end
-    of its epoch, then the save. An exception or `break` saves nothing more. SIGTERM and SIGINT
-    finish the step, save, and raise `SystemExit(143)` or `KeyboardInterrupt`.
+    of its epoch, then the save. An exception or `break` in the loop saves nothing more. On a stop
+    signal the run finishes the step, saves, and raises `KeyboardInterrupt` for SIGINT and otherwise
+    `SystemExit(128 + number)`, which is 143 for SIGTERM.
 
     Args:
-        directory: Where checkpoints and history go. If it holds a checkpoint, the run resumes.
+        directory: A folder or a `gs://` URL for the checkpoints and the history. If it holds a
+            checkpoint, the run resumes.
         state: A fresh state: any pytree, or NNX objects, which are restored in place.
         data: `Batches`, a sequence or iterable of batches, or a function from the epoch, from 1,
             to one of these.
-        epochs: Epochs in all, over every start.
-        steps: Steps in all. The first limit reached ends the run.
+        epochs: The total number of epochs, over all starts.
+        steps: The total number of steps. The first limit that is reached ends the run.
         steps_per_epoch: Cuts one endless source into epochs.
         seed: The seed of `key`.
-        config: Settings that a resume must match: dicts, dataclasses, numbers and strings.
+        config: Settings that a resume must match: dicts, lists, dataclasses, an OmegaConf,
+            numbers, strings, and functions, which are recorded by name.
         save_every: A `timedelta`, a number of steps, or None for no regular saves.
         keep_last: How many of the latest checkpoints stay; None for all.
         keep_best: How many of the best stay, by the monitor's first metric or the lowest "loss".
-        monitor: For ranking and early stopping, where the optimizer has no monitor.
+        monitor: Chooses the metric that ranks checkpoints, and can stop the run early. By default
+            the optimizer's monitor does.
         allow_changes: Differences from the checkpoint that are meant: "config", "config.KEY",
             "seed", "decay", "data", "state". Any other raises `CheckpointMismatch`.
-        progress: Show a progress bar. By default, at a terminal or in a notebook.
-
-    Attributes:
-        state: The state. Assign each step's result to it.
-        resumed_from: The step of the checkpoint that was resumed, or None.
-        outcome: "finished", "stopped_early" or "stopped"; None until the loop has ended.
+        progress: Whether to show a progress bar. By default, at a terminal or in a notebook.
+        start_from: Another run's checkpoint, such as "runs/a/400", or its folder for the latest.
+            While `directory` has no checkpoint, the run is forked from there: state, step, data
+            position and history. The source is never changed.
+        keep_every: Saves a permanent checkpoint, which is never pruned, every so many steps.
+        time_limit: Stops with a save before this much time has passed since the `Run` was made,
+            allowing for the longest step and save so far.
+        stop_signals: The signals that stop the run with a save. A handler that you had installed
+            for one is called after the save.
+        rollback: A `Rollback`, to go back to a good checkpoint when training diverges.
+        loggers: Functions that get each finished row of the history, in process 0.
 
     Examples:
         >>> for limit in (2, 3):
@@ -70,283 +80,208 @@ class Run:
     def __init__(
         self,
         directory: str | os.PathLike[str],
-        state: Any,
-        data: Any,
+        state: PyTree,
+        data: object,
         *,
         epochs: int | None = None,
         steps: int | None = None,
         steps_per_epoch: int | None = None,
         seed: int = 0,
-        config: Any = None,
+        config: object = None,
         save_every: datetime.timedelta | int | None = datetime.timedelta(minutes=5),
         keep_last: int | None = 3,
         keep_best: int = 1,
         monitor: StallMonitor | None = None,
         allow_changes: Iterable[str] = (),
         progress: bool | None = None,
+        start_from: str | os.PathLike[str] | None = None,
+        keep_every: int | None = None,
+        time_limit: datetime.timedelta | None = None,
+        stop_signals: Iterable[int] = (signal.SIGTERM, signal.SIGINT),
+        rollback: Rollback | None = None,
+        loggers: Iterable[Logger] = (),
     ) -> None:
-        counts = {"epochs": epochs, "steps": steps, "steps_per_epoch": steps_per_epoch}
-        check_counts(save_every, keep_best, seed, keep_last=keep_last, **counts)
-        check_data(data, epochs, steps_per_epoch)
-        check_monitor(monitor)
-        allowed = allowed_changes(allow_changes)
-        for key, leaf in layout.leaves(state).items():
-            layout.describe(key, leaf)  # What cannot be saved is refused now, not at the save.
-
-        self.state = state
-        self.resumed_from: int | None = None
-        self.outcome: str | None = None
-        self._epochs, self._steps, self._save_every = epochs, steps, save_every
-        self._seed, self._config = int(seed), plain.settings(config, "config")
-        self._keys = Keys(self._seed)
-        self._folder = Folder(directory)
-        self._feed = Feed(data, steps_per_epoch and int(steps_per_epoch))
-        self._judge = Judge(state, monitor, needs_ranking=keep_best > 0)
-        self._display = Display(progress)
-        self._history = History(self._folder)
-        self._interrupts, self._lock = Interrupts(), Lock()
-        self._step = 0
-        self._metrics: dict[str, float] = {}
-        self._in_step = self._used = self._entered = self._stop_asked = self._stalled_out = False
+        options = Options(
+            folder=Folder(directory),
+            source=None if start_from is None else Folder(start_from),
+            epochs=epochs,
+            steps=steps,
+            steps_per_epoch=steps_per_epoch,
+            seed=seed,
+            config=config,
+            save_every=save_every,
+            keep_last=keep_last,
+            keep_best=keep_best,
+            keep_every=keep_every,
+            time_limit=time_limit,
+            monitor=monitor,
+            allow_changes=as_tuple(allow_changes),
+            stop_signals=as_tuple(stop_signals),
+            rollback=rollback,
+            loggers=as_tuple(loggers),
+        )
+        signals = self._signals = StopSignals(options.stop_signals)
+        clock = Clock(options.save_every, time_limit, signals)
+        check_data(data, options)
+        check_factor(state, options)
+        admission.check(layout.leaves(state), options.folder)
+        admission.warn_of_views(layout.leaves(state))
+        position = DataPosition(data, options.steps_per_epoch, signals)
+        self._training = Training(state, position, options, Display(progress))
+        self._loop = Loop(self._training, signals, clock)
+        self._keys, self._is_used = Keys(options.seed), False
+        self._hold_signals()
         try:
-            self._open(allowed)
-            self._keeper = Keeper(self._folder, keep_last, keep_best, self._judge.ranked_by)
-            self._recorder = Recorder(self._history, self._display, self.state)
+            self._loop.opening.open()
+            clock.vote()
+            signals.uninstall()
+            self._loop.report()  # No step was taken, so there is nothing to save first.
         except BaseException:
-            self._feed.close()
-            self._lock.release()
+            signals.uninstall()
+            self._loop.opening.lock.release(leave_no_trace=True)
+            position.close()
             raise
+
+    def _hold_signals(self) -> None:
+        """Before the loop, `jax.distributed`'s own handler would swallow a SIGTERM."""
+        if jax.distributed.is_initialized():
+            self._signals.install()
+
+    @property
+    def state(self) -> PyTree:
+        """The state. Assign each step's result to it."""
+        return self._training.state
+
+    @state.setter
+    def state(self, state: PyTree) -> None:
+        self._training.state = state
+
+    @property
+    def resumed_from(self) -> int | None:
+        """The step of the checkpoint that was resumed or forked, or None."""
+        return self._training.resumed_from
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """One of "finished", "stopped_early" and "stopped"; None until the loop has ended."""
+        return self._training.outcome
 
     @property
     def step(self) -> int:
-        """The step in progress, from 1. Outside the loop, the steps done."""
-        return self._step
+        """The step in progress, from 1. Outside the loop, the number of steps done."""
+        return self._training.step
 
     @property
     def epoch(self) -> int:
         """The epoch of `step`, from 1."""
-        return max(self._feed.epoch - (self._feed.in_epoch == 0), 1)
+        return self._training.epoch
 
     @property
     def last_in_epoch(self) -> bool:
-        """Whether this step ends its epoch. If the data has no length, it fetches early."""
+        """Whether this step ends its epoch. Unless the data is indexed, this fetches early."""
         self._require_step("last_in_epoch")
-        return self._feed.last_in_epoch()
+        return self._training.data.last_in_epoch()
 
     @property
     def key(self) -> jax.Array:
         """This step's PRNG key: `fold_in(key(seed), step)`."""
-        return self._keys.at(self._step)
+        return self._keys.at(self._training.step)
 
     @property
-    def history(self) -> list[dict[str, Any]]:
-        """A dict for each logged step, over every start. Reading it waits for the device.
+    def history(self) -> list[Row]:
+        """A dict for each logged step, over all starts. Reading it waits for the device.
 
-        It has "step", "epoch", "learning_rate", what was logged, what was validated with "val_"
-        before its name, and "decay" with the cause if the step ended in one.
+        A row has "step", "epoch", "learning_rate", what was logged, and what was validated with
+        "val_" before its name. If the step ended in a decay it has "decay" with the cause, and if
+        in a rollback, "rollback" with the step that was restored. With several optimizers, each
+        also has its "learning_rate/NAME" and "decay/NAME".
         """
-        return self._recorder.rows()
+        return self._training.recorder.rows(in_loop=self._loop.in_step)
 
-    def log(self, **scalars: Any) -> None:
-        """Adds scalars to this step's history. It never waits, and is safe with donation."""
-        self._require_step("log")
-        self._recorder.log(self.state, scalars)
+    def log(self, **scalars: object) -> None:
+        """Adds numbers to this step's row of the history. It is safe with donation.
 
-    def validate(self, metrics: Mapping[str, Any] | jax.typing.ArrayLike) -> None:
-        """Reports a validation, which may decay the rate, make a new best or stop the run."""
-        self._require_step("validate")
-        self._recorder.look(self.state, "update")
-        self.state, values = self._judge.validate(self.state, metrics)
-        self._metrics |= values
-        self._recorder.log(self.state, {f"val_{name}": value for name, value in values.items()})
-        self._recorder.look(self.state, "stall")
+        In the loop it never waits for the device. The names in nested dicts are joined by "/". If
+        the state has a leading axis, a value may have one too. Before the loop it adds to step 0
+        of a fresh run, and is ignored on a resume. After the loop it adds to the last step's row.
+        """
+        if self._loop.in_step:
+            self._training.recorder.log(self._training.state, scalars)
+        else:
+            self._log_outside_step(scalars)
+
+    def _log_outside_step(self, scalars: Mapping[str, object]) -> None:
+        training, loop = self._training, self._loop
+        if not loop.has_begun and training.resumed_from is None:
+            training.recorder.log(None, scalars)
+        elif loop.has_begun and training.step:
+            training.recorder.begin(training.step, training.epoch)
+            try:
+                training.recorder.log(None, scalars)
+                if loop.is_closed and processes.is_primary():
+                    loop.opening.lock.acquire()
+                if row := training.recorder.amend():
+                    training.loggers(row)
+                    training.loggers.flush()
+            finally:
+                training.recorder.abandon()
+                if loop.is_closed:
+                    loop.opening.lock.release()
+            training.notes.tell()
+
+    def validate(self, metrics: Mapping[str, object] | jax.typing.ArrayLike) -> None:
+        """Reports a validation, which may decay the learning rate, set a best or stop the run.
+
+        If the state has a leading axis, each metric is one value for all members or one for each.
+        Before and after the loop it only records the metrics, as `log` does there.
+        """
+        training = self._training
+        scores = training.validation.scores(metrics)
+        logged = {f"val_{name}": value for name, value in scores.items()}
+        if not self._loop.in_step:
+            return self._log_outside_step(logged)
+        training.recorder.look(training.state, "update")
+        training.state = training.validation.report(training.state, scores, training.step)
+        training.metrics |= plain.settings(scores, "metrics")
+        training.recorder.log(training.state, logged)
+        training.recorder.look(training.state, "stall")
+
+    def save(self, keep: bool = False) -> None:
+        """Saves a checkpoint when this step is committed. Call it in every process.
+
+        Args:
+            keep: Makes the checkpoint permanent, so that no later setting prunes it.
+        """
+        self._require_step("save")
+        self._loop.save_asked = True
+        self._loop.keep_asked |= bool(keep)
 
     def stop(self) -> None:
         """Ends the loop after this step, with a save. Call it in every process."""
-        self._stop_asked = True
+        self._loop.stop_asked = True
 
     def __enter__(self) -> Self:
-        self._entered = True
+        self._loop.is_entered = True
+        self._hold_signals()
         return self
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        self._close(error)
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._is_used = True
+        self._loop.close(error)
         if error is None:
-            self._interrupts.deliver()
+            self._loop.report()
 
     def __iter__(self) -> Iterator[Any]:
-        if self._used:
+        if self._is_used:
             raise RuntimeError("This Run's loop has ended. Make a new Run to go on from its save.")
-        self._used = True
-        return self._loop()
+        self._is_used = True
+        return self._loop.batches(opener=id(sys._getframe(1)))
 
     def _require_step(self, name: str) -> None:
-        if not self._in_step:
+        if not self._loop.in_step:
             raise RuntimeError(f"run.{name} belongs to a step: use it inside `for batch in run`.")
-
-    def _open(self, allowed: tuple[str, ...]) -> None:
-        folder = self._folder
-
-        def claim() -> None:
-            folder.path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire(folder)
-            if not any(found["run"] for found in folder.manifests().values()):
-                self._history.check_free()
-
-        processes.on_primary(claim)
-        if steps := processes.gather(folder.steps())[0]:
-            parts = self._feed, self._judge, self._display, self._seed, self._config, allowed
-            self.state, saved = Resume(folder, self.state, *parts).from_newest(steps)
-            self.resumed_from = self._step = saved["step"]
-            self._stalled_out = bool(saved["run"] and saved["run"]["stopped_early"])
-            self._display.say(f"resumed {folder} from step {self._step}")
-        elif foreign := folder.foreign_steps():
-            warnings.warn(
-                f"{folder} holds Orbax checkpoints {foreign} that optax-ranger did not write. "
-                "They are not resumed, and the run starts at step 1.",
-                stacklevel=3,
-            )
-        processes.on_primary(folder.clear_leftovers)
-        processes.on_primary(lambda: self._history.cut_back(self._step))
-
-    def _loop(self) -> Iterator[Any]:
-        self._interrupts.install()
-        try:
-            self._begin()
-            tokens = tokens_counted(self.state)
-            while self.outcome is None:
-                batch = self._feed.take()
-                self._step, self._in_step, self._metrics = self._step + 1, True, {}
-                self._recorder.begin(self._step, self._feed.epoch)
-                yield batch
-                self._in_step = False
-                if tokens is not None:
-                    check_tokens(tokens, tokens_counted(self.state))
-                    tokens = None
-                self._commit()
-            self._keeper.wait()
-            self._display.close()
-        finally:
-            self._interrupts.uninstall()
-            if not self._entered:
-                self._close(None)
-        self._interrupts.deliver()
-
-    def _begin(self) -> None:
-        feed = self._feed
-        # The user's code may have cleared the stalls, or `stop_after` may have been raised.
-        self._stalled_out = self._stalled_out and self._judge.should_stop(self.state)
-        if (
-            not self._decide_outcome(interrupted=False)
-            and feed.in_epoch
-            and feed.epoch_is_over(True)
-        ):
-            self._end_epoch()  # The data was allowed to change, and is shorter now.
-        if self._decide_outcome(interrupted=False):
-            return
-        if not feed.fetch(remember=True):
-            return self._out_of_data()
-        processes.on_primary(lambda: self._history.note_start(self._step))
-        self._recorder.start(self.state)
-        self._clock = Clock(self._save_every, self._interrupts)
-        length = feed.epoch_length
-        by_epochs = None
-        if length and self._epochs:
-            by_epochs = self._step + (self._epochs - feed.epoch + 1) * length - feed.in_epoch
-        self._display.open(self._step, min(filter(None, (self._steps, by_epochs)), default=None))
-
-    def _decide_outcome(self, interrupted: bool) -> bool:
-        out_of_steps = self._steps is not None and self._step >= self._steps
-        if self._stalled_out:
-            self.outcome = "stopped_early"
-        elif out_of_steps or (self._epochs is not None and self._feed.epoch > self._epochs):
-            self.outcome = "finished"
-        elif interrupted or self._stop_asked:
-            self.outcome = "stopped"
-        return self.outcome is not None
-
-    def _end_epoch(self) -> None:
-        if locate.rate_states(self.state):
-            self.state = end_epoch(self.state)
-            self._recorder.look(self.state, "epoch end")
-        self._feed.next_epoch()
-
-    def _commit(self) -> None:
-        feed, recorder = self._feed, self._recorder
-        self._keeper.check()
-        recorder.look(self.state, "update")
-        save, interrupted = self._clock.tick(self._step)
-        if self._metrics:
-            self._stalled_out = self._judge.should_stop(self.state)
-            save |= self._keeper.is_among_best(self._step, self._metrics)
-        save |= self._decide_outcome(interrupted)
-        if feed.epoch_is_over(remember=save):
-            self._end_epoch()
-            save |= self._decide_outcome(interrupted)
-        # A function of the epoch is not asked for one that will never be trained.
-        is_last = self.outcome in ("finished", "stopped_early") and feed.by_epoch
-        has_more = is_last or feed.fetch(remember=save or feed.in_epoch == 0)
-        recorder.commit()
-        if self._metrics:
-            self._tell_validation()
-        if save or not has_more:
-            self._save()
-        if not has_more and self.outcome is None:
-            self._out_of_data()
-
-    def _tell_validation(self) -> None:
-        self._recorder.drain(wait=True)
-        name = self._judge.ranked_by[0]
-        if self._judge.is_new_best(self._step, self._metrics):
-            self._display.say(f"step {self._step}: new best {name} {self._metrics[name]:.6g}")
-        if self._stalled_out:
-            stalls = ", ".join(f"{k} {n}" for k, n in self._judge.stalled(self.state).items())
-            self._display.say(f"step {self._step}: stopping early after stalls: {stalls}")
-
-    def _out_of_data(self) -> None:
-        if self._step and self._epochs is None and self._steps is None:
-            self.outcome = "finished"
-            return
-        self._keeper.wait()
-        raise ValueError(
-            f"data has no batch for step {self._step + 1}, in epoch {self._feed.epoch}. "
-            "An iterator is spent after one pass: give a sequence, or a function from the epoch "
-            "to an iterator."
-        )
-
-    def _save(self) -> None:
-        self._recorder.flush(durable=True)
-        run = {
-            "seed": self._seed,
-            "outcome": self.outcome,
-            "stopped_early": self._stalled_out,
-            "data": processes.gather(self._feed.position()),
-            **self._judge.saved(),
-        }
-        described = writing.fields(
-            self._step,
-            self.state,
-            metrics=plain.settings(self._metrics, "metrics") or None,
-            ranked_by=self._judge.ranked_by,
-            config=self._config,
-            run=run,
-        )
-        self._keeper.save(described, self.state)
-        self._clock.saved()
-
-    def _close(self, error: BaseException | None) -> None:
-        self._used, self._in_step = True, False
-        self.outcome = self.outcome or "stopped"
-        self._interrupts.uninstall()
-        self._recorder.abandon()
-        try:
-            self._keeper.wait()
-            try:
-                self._recorder.flush()
-            except Exception:
-                if error is None:  # Else the first error is the cause, and these rows are unsaved.
-                    raise
-        finally:
-            self._display.close()
-            self._feed.close()
-            self._lock.release()

@@ -1,84 +1,177 @@
-"""Deciding, in all processes alike, when to stop and when a timed save is due."""
+"""Holding stop signals back until the step is finished and saved."""
 
-import datetime
+import ctypes
+import os
 import signal
+import sys
 import threading
 import time
-from typing import Any
+import weakref
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import NamedTuple, TypeVar
 
 import jax
-import numpy as np
-from jax.experimental import multihost_utils
 
-_SECONDS_BETWEEN_VOTES = 1.0
-_MOST_STEPS_BETWEEN_VOTES = 100
+Argument, Result = TypeVar("Argument"), TypeVar("Result")
+Handler = Callable[[int, FrameType | None], object] | int | None
+
+_SECONDS_OF_PATIENCE = 2.0
+_SIGACTION_BYTES = 512  # more than any platform's struct
+
+_installed: "weakref.WeakSet[StopSignals]" = weakref.WeakSet()
+_masks = threading.local()
 
 
-class Interrupts:
-    """Holds SIGTERM and SIGINT back until the step is finished and saved."""
+class SourceAbandoned(BaseException):
+    """Raised into a data source that is still blocked some time after a stop signal."""
 
-    def __init__(self) -> None:
-        self.received = 0
-        self._previous: dict[int, Any] = {}
 
-    def _handle(self, number: int, frame: Any) -> None:
-        if number == self.received == signal.SIGINT and jax.process_count() == 1:
-            raise KeyboardInterrupt  # A second Ctrl-C means now.
-        self.received = self.received or number
+class _Displaced(NamedTuple):
+    """A signal's handler as Python knows it, and as the kernel does.
+
+    `jax.distributed` installs its preemption handler in C++, where `signal` cannot see it.
+    """
+
+    python: Handler
+    native: ctypes.Array[ctypes.c_char] | None
+
+    @classmethod
+    def by(cls, number: int, handler: Handler) -> "_Displaced":
+        native = None
+        if os.name == "posix":
+            native = ctypes.create_string_buffer(_SIGACTION_BYTES)
+            ctypes.CDLL(None).sigaction(int(number), None, native)
+        return cls(signal.signal(number, handler), native)
+
+    def restore(self, number: int, with_native: bool) -> None:
+        signal.signal(number, signal.SIG_DFL if self.python is None else self.python)
+        if with_native and self.native is not None:
+            ctypes.CDLL(None).sigaction(int(number), self.native, None)
+
+
+class StopSignals:
+    """Notes the first stop signal, and acts on it when told to.
+
+    Attributes:
+        received: The signal's number, or 0.
+        is_agreed: Whether every process knows of it.
+        is_impatient: Whether a Ctrl-C after it has asked to leave without saving.
+    """
+
+    def __init__(self, numbers: Sequence[int]) -> None:
+        self.numbers = numbers
+        self.received, self.is_impatient = 0, False
+        self._is_alone = self.is_agreed = jax.process_count() == 1
+        self._displaced: dict[int, _Displaced] = {}
+        self._timer: threading.Timer | None = None
+        self._is_reading = self._is_overdue = False
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if self._is_overdue:
+            self._is_overdue = False
+            if self._is_reading:
+                raise SourceAbandoned
+        elif not self.received:
+            self.received = number
+            self._shield_from_children()
+            self._start_timer()
+        elif number == signal.SIGINT and self._is_alone:  # A launcher may forward it twice.
+            self.is_impatient = True
+            raise KeyboardInterrupt
+
+    def _shield_from_children(self) -> None:
+        """PyTorch's loader raises from SIGCHLD, at any line, when the signal ends its workers."""
+        if hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
+            self._displaced[signal.SIGCHLD] = _Displaced.by(signal.SIGCHLD, self._ignore)
+
+    def _ignore(self, number: int, frame: FrameType | None) -> None:
+        """Unlike SIG_IGN, this leaves the children to be waited for."""
 
     def install(self) -> None:
         """Takes the signals over. Python allows that only in the main thread."""
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGINT):
-                self._previous[number] = signal.signal(number, self._handle)
+        if self not in _installed and threading.current_thread() is threading.main_thread():
+            _installed.add(self)
+            self._displaced = {n: _Displaced.by(n, self._handle) for n in self.numbers}
 
-    def uninstall(self) -> None:
-        """Gives them back."""
-        while self._previous:
-            number, handler = self._previous.popitem()
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    def uninstall(self, with_native: bool = True) -> None:
+        """Gives them back, unless the user has installed another handler since."""
+        if self not in _installed or threading.current_thread() is not threading.main_thread():
+            return
+        _installed.discard(self)
+        for number, before in list(self._displaced.items()):
+            # The handler before may be that of another run, which has ended meanwhile.
+            while (other := _owner(before.python)) is not None and other not in _installed:
+                before = other._displaced[number]
+            if _owner(signal.getsignal(number)) is self:
+                before.restore(number, with_native)
+
+    def _start_timer(self) -> None:
+        can_interrupt = self in _installed and hasattr(signal, "pthread_kill")
+        if self._is_reading and self.is_agreed and can_interrupt and self._timer is None:
+            self._timer = threading.Timer(_SECONDS_OF_PATIENCE, self._interrupt_reading)
+            self._timer.start()
+
+    def _interrupt_reading(self) -> None:
+        self._is_overdue = True
+        signal.pthread_kill(threading.main_thread().ident or 0, self.received)
+
+    def with_patience(self, read: Callable[[Argument], Result], argument: Argument) -> Result:
+        """`read(argument)`, cut off soon after a stop signal: its workers may be dead."""
+        self._is_reading = True
+        try:
+            if self.received:
+                self._start_timer()
+            return read(argument)
+        finally:
+            self._is_reading = False
+            if self._timer is not None:
+                self._timer.cancel()
+                self._timer.join()
+                self._timer = None
+
+    def await_signal(self, seconds: float) -> None:
+        """Gives a signal that may be on its way this long to arrive."""
+        if self in _installed and not self.received:
+            time.sleep(seconds)
 
     def deliver(self) -> None:
-        """Raises what the signal that was held back stands for, if there was one."""
+        """Calls the user's handler for the signal that was held back, if any, and then raises."""
         number, self.received = self.received, 0
-        if number == signal.SIGINT:
-            raise KeyboardInterrupt
-        if number:
-            raise SystemExit(128 + number)
+        if not number:
+            return
+        before = self._displaced.get(number)
+        if before and callable(before.python) and before.python is not signal.default_int_handler:
+            before.python(number, sys._getframe())
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+    def deliver_in(self, frame: FrameType | None) -> None:
+        """`deliver` at the next line of `frame`. A generator that is collected cannot raise."""
+        if self.received and frame is not None:
+            frame.f_trace = lambda *_: self.deliver()
+            sys.settrace(sys.gettrace() or (lambda *_: None))
 
 
-class Clock:
-    """Says after each step whether to save and whether a signal has come."""
+def _owner(handler: Handler) -> StopSignals | None:
+    owner = getattr(handler, "__self__", None)
+    return owner if isinstance(owner, StopSignals) else None
 
-    def __init__(self, save_every: int | datetime.timedelta | None, interrupts: Interrupts) -> None:
-        self._save_every, self._interrupts = save_every, interrupts
-        self._alone = jax.process_count() == 1
-        self._saved_at = self._voted_at = time.monotonic()
-        self._vote_after, self._unvoted = 1, 0
 
-    def saved(self) -> None:
-        """Starts the wait for the next timed save."""
-        self._saved_at = time.monotonic()
+def _before_fork() -> None:
+    # Python drops a signal that reaches the child before its handlers are put back.
+    numbers = {number for signals in _installed for number in signals.numbers}
+    _masks.before_fork = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
 
-    def tick(self, step: int) -> tuple[bool, bool]:
-        """Whether a save is due after `step`, and whether the run is interrupted."""
-        every, now = self._save_every, time.monotonic()
-        timed = isinstance(every, datetime.timedelta)
-        late = timed and now - self._saved_at >= every.total_seconds()  # type: ignore[union-attr]
-        counted = every is not None and not timed and step % every == 0  # type: ignore[operator]
-        if self._alone:
-            return late or counted, bool(self._interrupts.received)
-        # Agreeing costs milliseconds, so it is done about once a second, at a step set in advance.
-        self._unvoted += 1
-        if self._unvoted < self._vote_after and not counted:
-            return False, False
-        pace = self._unvoted * _SECONDS_BETWEEN_VOTES / max(now - self._voted_at, 1e-6)
-        proposed = min(max(int(pace), 1), _MOST_STEPS_BETWEEN_VOTES)
-        votes = multihost_utils.process_allgather(
-            np.array([self._interrupts.received, late, proposed], np.int32)
-        )
-        self._vote_after, self._unvoted = int(votes[:, 2].min()), 0
-        self._voted_at = time.monotonic()
-        number = int(votes[:, 0].max())
-        self._interrupts.received = number or self._interrupts.received
-        return bool(votes[:, 1].any()) or counted, bool(number)
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _masks.before_fork)
+
+
+def _in_child() -> None:
+    for signals in list(_installed):
+        signals.uninstall(with_native=False)  # JAX's handler would keep the child alive too.
+    _after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

@@ -27,7 +27,8 @@ def resume(directory, state=None, data=None, **options):
 
 
 def with_decay(decay):
-    return toy.create(tx=orx.ranger(0.05, sync_period=4, lr_decay=decay))
+    schedule = orx.warmup_linear_decay_schedule(0.05, 30)
+    return toy.create(tx=orx.ranger(schedule, sync_period=4, weight_decay=0.01, lr_decay=decay))
 
 
 def other_examples():
@@ -89,10 +90,11 @@ def test_the_rate_comes_from_the_code_and_the_scale_from_the_checkpoint(tmp_path
         return toy.create(tx=orx.radam(rate, lr_decay=orx.LRDecay(0.5)))
 
     saved = toy.train(tmp_path, create(0.1), stop=7).state
-    chex.assert_trees_all_equal(
-        resume(tmp_path, create(0.01), config=None).opt_state, saved.opt_state
-    )
-    run = toy.train(tmp_path, create(optax.constant_schedule(0.01)), stop=8)
+    with pytest.warns(UserWarning, match="learning_rate: 0.1 -> 0.01"):
+        resumed = resume(tmp_path, create(0.01), config=None)
+    chex.assert_trees_all_equal(resumed.opt_state, saved.opt_state)
+    with pytest.warns(UserWarning, match='learning_rate: 0.1 -> "a schedule"'):
+        run = toy.train(tmp_path, create(optax.constant_schedule(0.01)), stop=8)
     assert run.history[-1]["learning_rate"] == pytest.approx(0.005)
 
 
@@ -142,6 +144,6 @@ def test_a_checkpoint_saved_by_hand_has_no_data_position(tmp_path):
 
 
 def test_other_versions_only_warn(stopped, tmp_path, monkeypatch):
-    monkeypatch.setattr("optax_ranger._checkpoint.manifest._versions", lambda: {"jax": "99"})
+    monkeypatch.setattr("optax_ranger._checkpoint.environment._versions", lambda: {"jax": "99"})
     with pytest.warns(UserWarning, match=r"restored exactly.*jax: \S+ -> 99"):
         assert toy.bits(resume(tmp_path)) == toy.bits(stopped)

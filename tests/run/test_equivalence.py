@@ -14,7 +14,7 @@ import pytest
 import optax_ranger as orx
 from benchmarks import toy
 from benchmarks.faults import in_child, outcome_of
-from optax_ranger._run.feed import Feed
+from optax_ranger._run.data.position import DataPosition
 
 
 def test_the_toy_run_crosses_every_event(unbroken):
@@ -103,7 +103,7 @@ def test_losing_a_part_of_the_state_is_caught(lost, tmp_path):
 
 def test_losing_the_data_position_is_caught(tmp_path, unbroken, monkeypatch):
     toy.train(tmp_path, stop=7)
-    monkeypatch.setattr(Feed, "seek", lambda *_: [])
+    monkeypatch.setattr(DataPosition, "seek", lambda *_: [])
     assert toy.bits(toy.train(tmp_path).state) != unbroken()[0]
 
 

@@ -83,5 +83,3 @@ def test_log_names_what_it_cannot_take(scalars, tmp_path):
         for _ in run:
             with pytest.raises((TypeError, ValueError), match=next(iter(scalars))):
                 run.log(**scalars)
-    with pytest.raises(RuntimeError, match="inside"):
-        run.log(loss=1)

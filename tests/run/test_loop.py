@@ -93,7 +93,7 @@ def test_entering_the_top_saves_and_ties_keep_the_earlier(tmp_path):
 def test_saves_come_by_the_clock(tmp_path, monkeypatch):
     now = [0.0]
     fake = type("time", (), {"monotonic": staticmethod(lambda: now[0])})
-    monkeypatch.setattr("optax_ranger._run.signals.time", fake)
+    monkeypatch.setattr("optax_ranger._run.clock.time", fake)
     every = datetime.timedelta(minutes=5)
     with orx.Run(tmp_path, 0, range(7), epochs=1, save_every=every, keep_last=None) as run:
         for _ in run:
@@ -102,11 +102,17 @@ def test_saves_come_by_the_clock(tmp_path, monkeypatch):
 
 
 def test_break_and_exceptions_save_nothing_more(tmp_path):
-    with orx.Run(tmp_path / "break", 0, range(9), save_every=2) as run:
-        for _ in run:
-            run.log(x=1)
-            if run.step == 4:
-                break
+    run = orx.Run(tmp_path / "break", 0, range(9), save_every=2)
+
+    def leave():
+        with run:
+            for _ in run:
+                run.log(x=1)
+                if run.step == 4:
+                    break
+
+    with pytest.warns(UserWarning, match="2 steps were not saved"):
+        leave()
     assert steps_in(tmp_path / "break") == [2]
     assert [row["step"] for row in run.history] == [1, 2, 3]
     with pytest.raises(RuntimeError, match="new Run"):
@@ -215,11 +221,20 @@ def test_a_missing_metric_is_named(tmp_path):
         ({"monitor": "loss"}, "monitor"),
         ({"allow_changes": ["configs"]}, "allow_changes"),
         ({"allow_changes": True}, "allow_changes"),
-        ({"config": {"model": {"act": print}}}, "config.model.act"),
+        ({"config": {"model": {"act": object()}}}, "config.model.act"),
+        ({"keep_every": 0}, "keep_every"),
+        ({"time_limit": 60}, "time_limit"),
+        ({"time_limit": datetime.timedelta(0)}, "time_limit"),
+        ({"stop_signals": [signal.SIGKILL]}, "SIGKILL"),
+        ({"stop_signals": [4096]}, "4096"),
+        ({"stop_signals": "SIGTERM"}, "stop_signals"),
+        ({"rollback": 100}, "rollback"),
+        ({"rollback": orx.Rollback(5, factor=0.5)}, "factor"),
+        ({"loggers": ["tensorboard"]}, "loggers"),
         ({"data": {"x": np.zeros(3)}}, "Batches"),
         ({"data": (np.zeros((4, 2)), np.zeros(4))}, "Batches"),
         ({"data": (x for x in "ab"), "epochs": 2}, "generator"),
-        ({"state": {"model": {"act": print}}}, "model/act"),
+        ({"state": {"model": {"act": object()}}}, "model/act"),
     ],
 )
 def test_bad_arguments_raise_at_once_and_make_no_folder(options, named, tmp_path):
@@ -228,9 +243,7 @@ def test_bad_arguments_raise_at_once_and_make_no_folder(options, named, tmp_path
     assert not (tmp_path / "run").exists()
 
 
-def test_a_second_monitor_and_a_decay_after_lookahead_are_refused(tmp_path):
-    with pytest.raises(ValueError, match="has its own"):
-        orx.Run(tmp_path, with_decay(orx.LRDecay()), [1], monitor=orx.StallMonitor({"a": "max"}))
+def test_a_decay_after_lookahead_is_refused(tmp_path):
     tx = optax.chain(orx.ranger(0.1), orx.scale_by_lr_decay(orx.LRDecay()))
     with pytest.raises(ValueError, match="lr_decay"):
         orx.Run(tmp_path, tx.init(jnp.zeros(2)), [1])

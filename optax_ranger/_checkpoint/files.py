@@ -1,0 +1,83 @@
+"""The file operations that differ between a disk and a bucket."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from optax_ranger._checkpoint.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from etils import epath
+
+
+def is_local(path: epath.Path) -> bool:
+    """Whether `path` is on a file system, and not in a bucket."""
+    return not str(path).startswith("gs://")
+
+
+def refresh(path: epath.Path) -> None:
+    """Makes gcsfs forget its listings, which miss what TensorStore or another process wrote."""
+    if is_local(path) or not hasattr(path._backend, "fs"):  # type: ignore[attr-defined]
+        return
+    try:
+        path._backend.fs(path).invalidate_cache()  # type: ignore[attr-defined]
+    except ImportError as error:
+        raise CheckpointError(
+            f"{path} is in a bucket, which needs gcsfs. Install optax-ranger with its extra [gcs]."
+        ) from error
+
+
+def names(path: epath.Path) -> set[str]:
+    """The names in a folder; none if it is missing. Other errors are never taken for absence."""
+    try:
+        if is_local(path):
+            return set(os.listdir(path))
+        refresh(path)
+        # A directory marker is listed as the folder itself.
+        return {entry.name for entry in path.iterdir() if entry != path}
+    except (FileNotFoundError, NotADirectoryError):
+        return set()
+
+
+def read(path: epath.Path) -> bytes:
+    """A file's content; nothing if it is missing."""
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        return b""
+
+
+def replace(path: epath.Path, content: bytes) -> None:
+    """Writes a file so that a kill leaves either the old content or the new."""
+    if not is_local(path):
+        path.write_bytes(content)
+        return
+    target = os.path.realpath(path)
+    temporary = f"{target}.optax-ranger-tmp"
+    with open(temporary, "wb") as file:
+        file.write(content)
+    sync(temporary)
+    os.replace(temporary, target)
+
+
+def remove_tree(path: epath.Path) -> None:
+    """Deletes a folder and all that is in it, if it exists."""
+    if not is_local(path):
+        refresh(path)
+    if path.exists():
+        path.rmtree()
+
+
+def sync(path: str | os.PathLike[str]) -> None:
+    """Waits until a local file or folder is on the disk."""
+    if os.name != "posix":
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not os.path.isdir(path):  # Some file systems cannot flush a folder.
+            raise
+    finally:
+        os.close(descriptor)

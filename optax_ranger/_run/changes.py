@@ -1,0 +1,98 @@
+"""What has changed since a checkpoint, other than what is refused: each gets a warning."""
+
+import dataclasses
+import os
+
+import jax
+import numpy as np
+
+from optax_ranger._checkpoint import compare, environment, plain
+from optax_ranger._checkpoint.manifest import Manifest, Settings
+from optax_ranger._core import trees
+from optax_ranger._rate import locate
+from optax_ranger._run.options import Options
+from optax_ranger._state import differences, layout
+
+
+def arguments_of(state: object, options: Options) -> Settings:
+    """The numbers given to the optimizers of a fresh state, and to the run's `Rollback`."""
+    injected = {layout.path_of(key)[-1] for key in differences.injected_constants(state)}
+    found = {
+        f"{group}/{name}".lstrip("/"): value
+        for group, rate in locate.groups(state).items()
+        for name, value in rate.rate_settings.arguments
+        if name not in injected  # Those are in the state, where the saved ones win.
+    }
+    rollback = dataclasses.asdict(options.rollback) if options.rollback else {}
+    found |= {f"rollback.{name}": value for name, value in rollback.items()}
+    settings: Settings = plain.settings({**found, "rollback": bool(rollback)}, "arguments")
+    return settings
+
+
+def of_arguments(saved: Manifest, arguments: Settings) -> list[str]:
+    """A warning if an optimizer's or the rollback's arguments have changed."""
+    old = saved["run"].get("arguments", {}) if saved["run"] else {}
+    shared = [name for name in arguments if name in old]
+    changed = [d for name in shared for d in compare.changes(name, old[name], arguments[name])]
+    if not changed:
+        return []
+    return [
+        f"These arguments have changed since step {saved['step']}, and the new values take "
+        f"effect:{compare.listing(changed)}"
+    ]
+
+
+def of_limits(step: int, epoch: int, options: Options) -> list[str]:
+    """A warning if the run is already past `steps` or `epochs`."""
+    limits = (("steps", options.steps, step), ("epochs", options.epochs, epoch))
+    return [
+        f"{name}={limit}, but the checkpoint is already at {name[:-1]} {reached}. No step is "
+        "taken, and the state is that of the checkpoint. To go back, use start_from."
+        for name, limit, reached in limits
+        if limit is not None and reached > limit
+    ]
+
+
+def of_environment(saved: Manifest, template: dict[str, trees.Leaf]) -> list[str]:
+    """A warning if the devices, their shards, a library or one of JAX's options has changed."""
+    now = environment.current()
+    reasons = [
+        f"{name}: {old} -> {now[name]}"
+        for name, old in saved["environment"].items()
+        if now.get(name, old) != old
+    ]
+    for key, leaf in template.items():
+        entry, sharding = saved["leaves"].get(key), layout.placement(leaf)
+        if entry is None or entry["shape"] != list(np.shape(leaf)):
+            continue
+        old = entry.get("shard_shape", entry["shape"])
+        new = entry["shape"] if sharding is None else list(sharding.shard_shape(leaf.shape))
+        if old != new:
+            reasons.append(f"the shards of {layout.show(key)}, one to a device: {old} -> {new}")
+            break
+    flags = os.environ.get("XLA_FLAGS", "").lower().split()
+    deterministic = {f"--xla_gpu_deterministic_ops{end}" for end in ("", "=true", "=1")}
+    if jax.default_backend() == "gpu" and deterministic.isdisjoint(flags):
+        reasons.append("a GPU needs XLA_FLAGS=--xla_gpu_deterministic_ops=true")
+    if not reasons:
+        return []
+    return [
+        f"The state of step {saved['step']} is restored exactly, but later steps may differ from "
+        f"the unbroken run's, in their last bits or their random numbers ({'; '.join(reasons)})."
+    ]
+
+
+def of_injected(constants: dict[str, np.ndarray], restored: object) -> list[str]:
+    """A warning if the checkpoint has overridden what the code gave to `inject_hyperparams`."""
+    leaves = layout.leaves(restored) if constants else {}
+    lines = [
+        f"{layout.path_of(key)[-1]} is {np.asarray(leaves[key])!s}, not the code's {value!s}"
+        for key, value in constants.items()
+        if not np.array_equal(leaves[key], value)
+    ]
+    if not lines:
+        return []
+    return [
+        f"inject_hyperparams keeps its values in the state, so the saved ones win: "
+        f"{'; '.join(lines)}. Set them in run.state, or name them in static_args."
+    ]

@@ -1,0 +1,42 @@
+"""Whether a state has gone from finite numbers to infinities or NaN."""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_ranger._checkpoint import checksum
+from optax_ranger._core import schema, trees
+from optax_ranger._state import layout
+
+
+def flaws_of(state: object) -> dict[str, int]:
+    """The leaves that hold an infinity or a NaN, with the worse of the two."""
+    flaws = {}
+    for key, leaf in layout.leaves(state).items():
+        array = np.asarray(leaf) if isinstance(leaf, float | complex | np.generic) else leaf
+        if isinstance(array, jax.Array | np.ndarray) and jnp.issubdtype(array.dtype, jnp.inexact):
+            flaws[key] = checksum.summary(array).flaw
+    return {key: flaw for key, flaw in flaws.items() if flaw}
+
+
+def _diagnostics(state: object) -> tuple[str, ...]:
+    return tuple(
+        f"{layout.key_of((*path, name))}/"
+        for path, node in trees.walk(state)
+        if (declared := schema.of(node))
+        for name, field in declared.fields.items()
+        if field.holds == "diagnostic"
+    )
+
+
+def spoiled(state: object, flaws: Mapping[str, int], at_start: Mapping[str, int]) -> list[str]:
+    """The paths of the leaves whose `flaws` are new.
+
+    A mask has held an infinity from the start, and a diagnostic may record the NaN of a step that
+    was rightly skipped.
+    """
+    new = [key for key, flaw in flaws.items() if flaw > at_start.get(key, checksum.FINITE)]
+    recorded = _diagnostics(state) if new else ()
+    return [layout.show(key) for key in new if not f"{key}/".startswith(recorded)]

@@ -1,0 +1,209 @@
+"""Telling when training has diverged, and which checkpoint to go back to."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from optax_ranger._checkpoint.manifest import RunRecord, Settings
+from optax_ranger._checkpoint.retention import Verdicts
+from optax_ranger._core import checks
+from optax_ranger._run.history import Row
+
+_RECENT_STEPS = 10
+
+
+class TrainingDiverged(RuntimeError):
+    """Training diverged again after all the rollbacks that were allowed."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Rollback:
+    """Makes a `Run` go back to a good checkpoint when training diverges.
+
+    Every `every` steps, at the end and before an early stop, the run checks the steps since the
+    last check. They have diverged if a leaf of the state that was finite no longer is, if the
+    logged `metric` was not finite in the last step, or if it has spiked. Then the state goes back
+    to the last good checkpoint, and training goes on with the next batch, so the bad batches are
+    skipped. Steps, epochs, the data and the history never go back. Each further failure in a row
+    goes back one more checkpoint.
+
+    Args:
+        every: Steps between checks. Each good stretch ends in a checkpoint.
+        metric: The name under which the loop logs what is watched. Lower is better.
+        sigmas: It has spiked if its mean over the last ten steps exceeds its mean over the last
+            good stretch by this many of that stretch's standard deviations. None: never.
+        factor: Multiplies the learning rate's decay scale, once for each failure in a row.
+        tries: After this many rollbacks in a row, one more failure raises `TrainingDiverged`.
+
+    Examples:
+        >>> data = [1.0, 1.0, float("nan"), 1.0, 1.0, 1.0]
+        >>> options = {"epochs": 1, "rollback": orx.Rollback(2)}
+        >>> with orx.Run("runs/nan", jnp.zeros(()), data, **options) as run:
+        ...     for batch in run:
+        ...         run.state += batch
+        ...         run.log(loss=-run.state)
+        >>> float(run.state), run.history[3]["rollback"]
+        (4.0, 2)
+    """
+
+    every: int
+    _: dataclasses.KW_ONLY
+    metric: str = "loss"
+    sigmas: float | None = 5.0
+    factor: float = 1.0
+    tries: int = 3
+
+    def __post_init__(self) -> None:
+        checks.integer("every", self.every)
+        if not isinstance(self.metric, str):
+            raise TypeError(f"metric must be the name of a logged number, got {self.metric!r}.")
+        if self.sigmas is not None:
+            checks.number("sigmas", self.sigmas, above=0)
+        checks.number("factor", self.factor, above=0, most=1)
+        checks.integer("tries", self.tries, least=0)
+
+
+class _Statistics(NamedTuple):
+    """Welford's running mean and sum of squared deviations."""
+
+    size: int = 0
+    mean: float = 0.0
+    squares: float = 0.0
+
+    def plus(self, value: float) -> "_Statistics":
+        mean = self.mean + (value - self.mean) / (self.size + 1)
+        return _Statistics(self.size + 1, mean, self.squares + (value - self.mean) * (value - mean))
+
+
+class Good(NamedTuple):
+    """A checkpoint that passed its check, with the epoch after it and its stretch's statistics."""
+
+    step: int
+    epoch: int
+    statistics: _Statistics
+
+
+class Stretches:
+    """All that decides a rollback. It is saved with every checkpoint, so a kill changes nothing.
+
+    Attributes:
+        good: The checkpoints to go back to, oldest first.
+        failures: Failed checks in a row.
+        discarded: The steps after and up to which each bad stretch ran.
+    """
+
+    def __init__(self, settings: Rollback | None) -> None:
+        self.settings = settings
+        self.good: list[Good] = []
+        self.failures = 0
+        self.discarded: list[list[int]] = []
+        self.was_logged = False
+        self.checked_at = self._seen_up_to = 0
+        self._statistics = _Statistics()
+        self._recent: list[tuple[int, float]] = []
+
+    def verdicts(self) -> Verdicts:
+        """What retention must respect."""
+        return Verdicts([good.step for good in self.good], self.discarded)
+
+    def is_due(self, step: int) -> bool:
+        """Whether `step` ends a stretch. With no checkpoint to go back to, every step does."""
+        return self.settings is not None and (step % self.settings.every == 0 or not self.good)
+
+    def __call__(self, row: Row) -> None:
+        """Takes note of a step's row."""
+        assert self.settings is not None
+        if row["step"] <= self._seen_up_to or self.settings.metric not in row:
+            return
+        step, value = row["step"], row[self.settings.metric]
+        value = float(np.mean(value) if isinstance(value, list) else value)
+        self._seen_up_to, self.was_logged = step, True
+        self._recent = [*(x for x in self._recent if x[0] > step - _RECENT_STEPS), (step, value)]
+        if math.isfinite(value):
+            self._statistics = self._statistics.plus(value)
+
+    def complaint(self, step: int) -> str | None:
+        """What is wrong with the metric in the stretch that ends at `step`, if anything is."""
+        assert self.settings is not None
+        name, sigmas = self.settings.metric, self.settings.sigmas
+        if not self._recent:
+            return None
+        if not math.isfinite(last := self._recent[-1][1]):
+            return f"{name} is {last}"
+        usual = self.good[-1].statistics if self.good else _Statistics()
+        if sigmas is None or usual.size < 2:
+            return None
+        values = [x for at, x in self._recent if at > step - _RECENT_STEPS and math.isfinite(x)]
+        mean, deviation = float(np.mean(values or last)), math.sqrt(usual.squares / usual.size)
+        if mean > usual.mean + sigmas * deviation:
+            return f"{name} has risen to {mean:.4g}, from {usual.mean:.4g} ± {deviation:.2g}"
+        return None
+
+    def _next_stretch(self, step: int) -> None:
+        self.checked_at, self._statistics, self._recent = step, _Statistics(), []
+
+    def passed(self, step: int, epoch: int) -> None:
+        """Ends a good stretch at the checkpoint of `step`."""
+        assert self.settings is not None
+        self.good = [*self.good, Good(step, epoch, self._statistics)][
+            -max(self.settings.tries, 1) :
+        ]
+        self.failures = 0
+        self._next_stretch(step)
+
+    def begin_here(self, step: int, epoch: int) -> None:
+        """Makes the checkpoint of `step` the only one to go back to, as a run's start is."""
+        usual = self.good[-1].statistics if self.good else _Statistics()
+        self.good = [Good(step, epoch, usual)] if self.settings else []
+        self.failures = 0 if self.has_given_up() or not self.settings else self.failures
+
+    def epoch_ended_at(self, step: int, epoch: int) -> None:
+        """Notes that `epoch` begins after `step`, which was not known when that was saved."""
+        self.good = [g._replace(epoch=epoch) if g.step == step else g for g in self.good]
+
+    def failed(self, step: int) -> None:
+        """Ends a bad stretch. The last of `good` is then the checkpoint to go back to."""
+        self.discarded.append([self.checked_at, step])
+        self.failures += 1
+        if self.failures > 1 and len(self.good) > 1 and not self.has_given_up():
+            self.good.pop()
+        self._next_stretch(step)
+
+    def has_given_up(self) -> bool:
+        """Whether there were more failures in a row than rollbacks are allowed."""
+        return self.settings is not None and self.failures > self.settings.tries
+
+    def saved(self) -> Settings | None:
+        """This object's part of a checkpoint, but for `discarded`."""
+        return self.settings and {
+            "metric": self.settings.metric,
+            "good": self.good,
+            "failures": self.failures,
+            "was_logged": self.was_logged,
+            "checked_at": self.checked_at,
+            "statistics": self._statistics,
+            "recent": self._recent,
+        }
+
+    def restore(self, saved: RunRecord | None, step: int) -> None:
+        """Goes on from the checkpoint of `step`."""
+        self.discarded = list(saved.get("discarded", [])) if saved else []
+        self.checked_at = self._seen_up_to = step
+        if self.settings is None or not (old := saved and saved.get("rollback")):
+            return
+        is_same = old["metric"] == self.settings.metric
+
+        def statistics(values: list[float]) -> _Statistics:
+            return (
+                _Statistics(int(values[0]), *map(float, values[1:])) if is_same else _Statistics()
+            )
+
+        self.good = [Good(at, epoch, statistics(values)) for at, epoch, values in old["good"]]
+        self.failures, self.checked_at = old["failures"], old["checked_at"]
+        self._statistics, self.was_logged = (
+            statistics(old["statistics"]),
+            old["was_logged"] and is_same,
+        )
+        self._recent = [(at, float(value)) for at, value in old["recent"] if is_same]
