@@ -109,11 +109,3 @@ def read(checkpoint: epath.Path) -> Manifest:
     if number != FORMAT or manifest.get("checksum") != _digest(manifest):
         raise CheckpointDamaged(f"{checkpoint} is damaged: its manifest fails its checksum.")
     return cast(Manifest, manifest)
-
-
-def __getattr__(name: str) -> Any:
-    from optax_ranger._checkpoint import ranking
-
-    if name in ("best_first", "latest_ranking"):
-        return getattr(ranking, name)
-    raise AttributeError(name)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import logging
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
@@ -32,6 +33,11 @@ def _orbax() -> ModuleType:
 
     module: ModuleType = orbax.checkpoint
     return module
+
+
+def _is_no_false_alarm(record: logging.LogRecord) -> bool:
+    """Orbax warns that it has no OCDBT files to merge, even when it was told to write none."""
+    return "Skipping merge of OCDBT" not in str(record.msg)
 
 
 def _stored_path(key: str) -> tuple[str, ...]:
@@ -73,7 +79,9 @@ def write(folder: Folder, described: Manifest, arrays: Mapping[str, Array]) -> C
     handlers.add(manifest.ITEM, ocp.args.JsonSave, ocp.JsonCheckpointHandler())
     if arrays:
         items[STATE_ITEM] = ocp.args.PyTreeSave(_tree(arrays))
-        handler = ocp.PyTreeCheckpointHandler(use_ocdbt=not admission.has_wildcards(folder))
+        if file_for_each := admission.has_wildcards(folder):
+            logging.getLogger("absl").addFilter(_is_no_false_alarm)
+        handler = ocp.PyTreeCheckpointHandler(use_ocdbt=not file_for_each)
         handlers.add(STATE_ITEM, ocp.args.PyTreeSave, handler)
     # Made in the background, a folder that cannot be made shows only as a long time-out.
     options = ocp.options.AsyncOptions(

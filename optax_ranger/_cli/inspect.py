@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from optax_ranger._checkpoint import manifest, reading
+from optax_ranger._checkpoint import ranking, reading
 from optax_ranger._checkpoint.api import existing_steps
 from optax_ranger._checkpoint.errors import CheckpointDamaged
 from optax_ranger._checkpoint.folder import Folder
@@ -66,11 +66,11 @@ def survey(folder: Folder, steps: list[int], verify: bool) -> Record:
         except CheckpointDamaged as error:
             row["damage"] = str(error)
         rows.append({**row, "bytes_on_disk": _bytes_on_disk(folder / step)})
-    ranked_by = manifest.latest_ranking(whole) if whole else None
+    ranked_by = ranking.latest_ranking(whole) if whole else None
     return {
         "directory": str(folder),
         "latest": whole[-1]["step"] if whole else None,
-        "best": next(iter(manifest.best_first(whole, ranked_by)), None) if ranked_by else None,
+        "best": next(iter(ranking.best_first(whole, ranked_by)), None) if ranked_by else None,
         "ranked_by": ranked_by,
         "verified": verify,
         "checkpoints": rows,

@@ -179,11 +179,11 @@ class Stretches:
         """This object's part of a checkpoint, but for `discarded`."""
         return self.settings and {
             "metric": self.settings.metric,
-            "good": self.good,
+            "good": [[step, epoch, list(usual)] for step, epoch, usual in self.good],
             "failures": self.failures,
             "was_logged": self.was_logged,
             "checked_at": self.checked_at,
-            "statistics": self._statistics,
+            "statistics": list(self._statistics),
             "recent": self._recent,
         }
 
