@@ -9,7 +9,7 @@ import pytest
 
 import optax_ranger as orx
 
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 4)))
 # On a GPU, the same bits need this flag, and child processes need memory of their own.
 os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_deterministic_ops=true"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

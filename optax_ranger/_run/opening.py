@@ -5,6 +5,7 @@ import jax
 from optax_ranger._checkpoint import files, processes
 from optax_ranger._checkpoint.errors import CheckpointError
 from optax_ranger._checkpoint.folder import Folder
+from optax_ranger._checkpoint.members import members_of
 from optax_ranger._checkpoint.store import failure_to_write
 from optax_ranger._run import finite, restore
 from optax_ranger._run.history import REPLACED, History, Survey
@@ -39,7 +40,7 @@ class Opening:
         else:
             self._start_from_scratch()
         processes.on_primary(self._clear_leftovers)
-        training.recorder.start(training.state)
+        training.recorder.members = members_of(training.state)
 
     def _claim(self) -> None:
         self._folder.make()

@@ -86,7 +86,7 @@ def test_the_checksum_is_the_same_on_the_host_and_under_any_sharding(dtype):
 
 def test_the_checksum_gathers_nothing():
     array = jax.device_put(jnp.ones((512, 256)), sharding(4, None, "x"))
-    assert "all-gather" not in checksum._on_devices.lower(array).compile().as_text()
+    assert "all-gather" not in checksum._on_devices.lower(array, True).compile().as_text()
 
 
 def test_no_two_flipped_bits_or_swapped_values_cancel():

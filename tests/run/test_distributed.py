@@ -15,14 +15,14 @@ def both(root, phase):
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     env = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-    env["JAX_PLATFORMS"] = "cpu"
+    env |= {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"}
     command = [sys.executable, "-m", "tests.run.distributed_worker", address]
     workers = [
         subprocess.Popen([*command, str(i), root, phase], cwd=Path(__file__).parents[2], env=env)
         for i in range(2)
     ]
     try:
-        codes = [worker.wait(240) for worker in workers]
+        codes = [worker.wait(150) for worker in workers]
     finally:
         for worker in workers:
             worker.kill()
