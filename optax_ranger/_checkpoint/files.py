@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from optax_ranger._checkpoint.errors import CheckpointError
 
@@ -16,16 +16,22 @@ def is_local(path: epath.Path) -> bool:
     return not str(path).startswith("gs://")
 
 
-def refresh(path: epath.Path) -> None:
-    """Makes gcsfs forget its listings, which miss what TensorStore or another process wrote."""
+def _gcsfs(path: epath.Path) -> Any:
+    """The gcsfs behind `path`. None on a disk, and where epath goes through TensorFlow."""
     if is_local(path) or not hasattr(path._backend, "fs"):  # type: ignore[attr-defined]
-        return
+        return None
     try:
-        path._backend.fs(path).invalidate_cache()  # type: ignore[attr-defined]
+        return path._backend.fs(path)  # type: ignore[attr-defined]
     except ImportError as error:
         raise CheckpointError(
             f"{path} is in a bucket, which needs gcsfs. Install optax-ranger with its extra [gcs]."
         ) from error
+
+
+def refresh(path: epath.Path) -> None:
+    """Makes gcsfs forget its listings, which miss what TensorStore or another process wrote."""
+    if bucket := _gcsfs(path):
+        bucket.invalidate_cache()
 
 
 def names(path: epath.Path) -> set[str]:
@@ -34,8 +40,12 @@ def names(path: epath.Path) -> set[str]:
         if is_local(path):
             return set(os.listdir(path))
         refresh(path)
-        # A directory marker is listed as the folder itself.
-        return {entry.name for entry in path.iterdir() if entry != path}
+        if bucket := _gcsfs(path):
+            # A directory marker is listed as the folder itself, which epath takes for a child.
+            inside = f"{str(path).removeprefix('gs://')}/"
+            listed = (name for name in bucket.ls(str(path)) if name.startswith(inside))
+            return {name.removeprefix(inside).rstrip("/") for name in listed} - {""}
+        return {entry.name for entry in path.iterdir()}
     except (FileNotFoundError, NotADirectoryError):
         return set()
 
@@ -50,6 +60,10 @@ def read(path: epath.Path) -> bytes:
 
 def replace(path: epath.Path, content: bytes) -> None:
     """Writes a file so that a kill leaves either the old content or the new."""
+    if bucket := _gcsfs(path):
+        # One request. After a failed `write_bytes`, Python before 3.12.2 can crash in collecting.
+        bucket.pipe_file(str(path), content)
+        return
     if not is_local(path):
         path.write_bytes(content)
         return

@@ -135,7 +135,7 @@ class Folder:
         self.check_free(step)
         if not self.is_local:
             files.remove_tree(self / step)  # Orbax would take a directory marker for a checkpoint.
-            (self / f"{step}{_PENDING}").write_bytes(b"")
+            files.replace(self / f"{step}{_PENDING}", b"")
 
     def end_save(self, step: int) -> None:
         """Makes a checkpoint durable, before older ones are given up for it."""
@@ -172,7 +172,7 @@ class Folder:
     def _withdraw(self, step: int, new_name: str) -> None:
         """Takes a checkpoint out of a bucket's list, and then renames or deletes its files."""
         pending = self / f"{step}{_PENDING}"
-        pending.write_bytes(new_name.partition(".")[2].encode())
+        files.replace(pending, new_name.partition(".")[2].encode())
         (self / step / _COMMITTED).unlink(missing_ok=True)
         if new_name and files.names(self / step):
             (self / step).rename(self / new_name)
