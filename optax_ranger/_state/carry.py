@@ -157,9 +157,7 @@ class Plan:
         wanted: The keys of the leaves to read, each with the new leaf to place it like, if any.
     """
 
-    def __init__(self, manifest: Manifest, new_state: PyTree, *legacy: PyTree) -> None:
-        if legacy:  # Run's call, until it passes the manifest
-            manifest, new_state = {"leaves": manifest, "nodes": {}, "decays": new_state}, legacy[0]
+    def __init__(self, manifest: Manifest, new_state: PyTree) -> None:
         self._state = new_state
         self._template = {layout.path_of(k): x for k, x in layout.leaves(new_state).items()}
         self._sources = Sources(
@@ -168,7 +166,6 @@ class Plan:
             {layout.path_of(key): entry for key, entry in manifest["leaves"].items()},
             {path: layout.describe(layout.key_of(path), x) for path, x in self._template.items()},
         )
-        self.sources = {layout.key_of(a): layout.key_of(b) for a, b in self._sources.copied.items()}
         self.wanted: dict[str, Leaf] = {
             layout.key_of(old): None if new is None else self._template[new]
             for old, new in self._sources.wanted().items()

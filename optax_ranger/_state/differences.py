@@ -1,5 +1,7 @@
 """How the state in a checkpoint differs from the one that the code has built."""
 
+from collections.abc import Collection
+
 import numpy as np
 
 from optax_ranger._core import trees
@@ -16,31 +18,31 @@ def _decay_parts(*outlines: Outline) -> list[trees.Path]:
     return [x.at(field) for x in stages if x.schema.role == "rate" for field in _DECAY_FIELDS]
 
 
-def between(saved: Manifest, state: PyTree, skip_decay: bool = False) -> list[str]:
-    """One line for each node whose class, and each leaf whose type, differs from the saved one.
-
-    With `skip_decay`, those that follow from a change of the `LRDecay` are left out.
-    """
-    entries = {key: layout.describe(key, leaf) for key, leaf in layout.leaves(state).items()}
-    nodes = layout.node_types(state)
+def between_saved(old: Manifest, new: Manifest, skipped: Collection[trees.Path] = ()) -> list[str]:
+    """One line for each node whose class, and each leaf whose type, differs, unless `skipped`."""
     changes = [
-        (key, f"{name} -> {nodes[key]}")
-        for key, name in saved["nodes"].items()
-        if nodes.get(key, name) != name
+        (key, f"{name} -> {new['nodes'][key]}")
+        for key, name in old["nodes"].items()
+        if new["nodes"].get(key, name) != name
     ]
-    for key in {**saved["leaves"], **entries}:
-        old, new = saved["leaves"].get(key), entries.get(key)
-        if old is None or new is None or not layout.fits(old, new):
-            told = (layout.summary(entry) if entry else "(absent)" for entry in (old, new))
+    for key in {**old["leaves"], **new["leaves"]}:
+        before, after = old["leaves"].get(key), new["leaves"].get(key)
+        if before is None or after is None or not layout.fits(before, after):
+            told = (layout.summary(entry) if entry else "(absent)" for entry in (before, after))
             changes.append((key, " -> ".join(told)))
-    skipped = (
-        _decay_parts(outline.of_manifest(saved), outline.of_stages(state)) if skip_decay else []
-    )
     return [
         f"state {layout.show(key)}: {change}"
         for key, change in changes
         if not any(trees.is_within(layout.path_of(key), part) for part in skipped)
     ]
+
+
+def between(saved: Manifest, state: PyTree, skip_decay: bool = False) -> list[str]:
+    """The same for a live state. `skip_decay` leaves out what follows from a changed `LRDecay`."""
+    entries = {key: layout.describe(key, leaf) for key, leaf in layout.leaves(state).items()}
+    outlines = (outline.of_manifest(saved), outline.of_stages(state)) if skip_decay else ()
+    now = {"leaves": entries, "nodes": layout.node_types(state)}
+    return between_saved(saved, now, _decay_parts(*outlines))
 
 
 def injected_constants(state: PyTree) -> dict[str, np.ndarray]:
