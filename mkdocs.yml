@@ -8,6 +8,9 @@ nav:
   - learning-rate.md
   - states.md
   - resuming.md
+  - data.md
+  - Clusters: clusters.md
+  - Divergence: divergence.md
   - troubleshooting.md
   - Migrating: migrating.md
   - performance.md
