@@ -22,8 +22,9 @@ _State = TypeVar("_State")
 
 # Operations that are worth computing twice, because they fuse into whatever reads them.
 _ELEMENTWISE = frozenset(
-    "abs add broadcast_in_dim convert_element_type custom_jvp_call div integer_pow "  # noqa: SIM905
-    "max min mul neg pvary reduce_precision reshard rsqrt select_n sign sqrt square sub".split()
+    """abs add and bitcast_convert_type broadcast_in_dim convert_element_type custom_jvp_call div
+    eq ge gt integer_pow le lt max min mul ne neg not or pvary reduce_precision reshard rsqrt
+    select_n shift_left shift_right_logical sign sqrt square sub xor""".split()  # noqa: SIM905
 )
 
 
@@ -39,6 +40,23 @@ class _Operation(NamedTuple):
     equation: core.JaxprEqn
     inputs: list[_Slot]
     outputs: list[_Slot]
+
+    @property
+    def branches(self) -> dict[str, core.Jaxpr]:
+        """For a `lax.platform_dependent`, its arguments by name; otherwise nothing."""
+        params = self.equation.params
+        pairs = zip(
+            params.get("branches_platforms") or (), params.get("branches", ()), strict=False
+        )
+        return {name: branch for names, branch in pairs for name in names or ["default"]}
+
+    @property
+    def is_cheap(self) -> bool:
+        """Whether it is elementwise. Our forms for each platform are, if they keep the shape."""
+        shapes = {jnp.shape(slot.value) for slot in self.inputs + self.outputs} - {()}
+        return self.equation.primitive.name in _ELEMENTWISE or (
+            bool(self.branches) and len(shapes) == 1
+        )
 
     def __call__(self, values: Sequence[jax.Array]) -> list[jax.Array]:
         primitive = self.equation.primitive
@@ -75,12 +93,49 @@ def _trace(step: Callable[[], object]) -> tuple[list[_Operation], tuple[object, 
     return operations, jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
-def _run(operations: list[_Operation], finish: Callable[[_Slot], None] = lambda _: None) -> None:
+def _before_barriers(slot: _Slot) -> _Slot:
+    """The same value where it is computed. Nothing fuses across an optimization barrier."""
+    while slot.source and slot.source.equation.primitive.name == "optimization_barrier":
+        slot = slot.source.inputs[slot.source.outputs.index(slot)]
+    return slot
+
+
+def _run(
+    operations: list[_Operation],
+    outputs: list[_Slot],
+    olds: Sequence[Leaf],
+    accept: jax.Array | None,
+) -> list[Leaf]:
+    """The values of `outputs`. Unless `accept`, one whose old value is not None is that instead."""
+    pairs = zip(map(_before_barriers, outputs), olds, strict=True)
+    early = {slot: old for slot, old in pairs if slot.source and old is not None}
+
+    def select(new: Leaf, old: Leaf) -> Leaf:
+        if old is None or accept is None:
+            return new
+        return jnp.where(accept, new, jnp.asarray(old, jnp.asarray(new).dtype))
+
+    def in_branch(branch: core.Jaxpr, olds: list[Leaf], *values: jax.Array) -> list[Leaf]:
+        inner: list[_Operation] = []
+        return _run(inner, _inline(branch, list(map(_Slot, values)), inner), olds, accept)
+
     for operation in operations:
-        values = operation([slot.value for slot in operation.inputs])
+        values = [slot.value for slot in operation.inputs]
+        own = [early.get(slot) for slot in operation.outputs]
+        if operation.branches and any(old is not None for old in own):
+            forms = {
+                name: functools.partial(in_branch, x, own) for name, x in operation.branches.items()
+            }
+            values = jax.lax.platform_dependent(*values[1:], **forms)
+        else:
+            values = list(map(select, operation(values), own))
         for slot, value in zip(operation.outputs, values, strict=True):
             slot.value = value
-            finish(slot)
+    # Still to select are inputs, constants, and a value that is returned in several places.
+    return [
+        slot.value if early.get(_before_barriers(slot)) is old else select(slot.value, old)
+        for slot, old in zip(outputs, olds, strict=True)
+    ]
 
 
 def step_if(
@@ -94,23 +149,9 @@ def step_if(
     selected where the step computes it, and the rest of the step reads the selected value.
     """
     operations, (result, new_state) = _trace(step)
-    pairs = zip(jax.tree.leaves(new_state), jax.tree.leaves(state), strict=True)
-    early = {slot: old for slot, old in pairs if slot.source}
-
-    def select(slot: _Slot, old: jax.Array) -> jax.Array:
-        new = jnp.asarray(slot.value)
-        return jnp.where(accept, new, jnp.asarray(old, new.dtype))
-
-    def finish(slot: _Slot) -> None:
-        if slot in early:
-            slot.value = select(slot, early[slot])
-
-    def chosen(slot: _Slot, old: jax.Array) -> Leaf:
-        # Still to select are inputs, constants, and a value that is returned in several places.
-        return slot.value if early.get(slot) is old else select(slot, old)
-
-    _run(operations, finish)
-    return jax.tree.map(lambda slot: slot.value, result), jax.tree.map(chosen, new_state, state)
+    slots, structure = jax.tree.flatten(new_state)
+    values = _run(operations, slots, jax.tree.leaves(state), accept)
+    return jax.tree.map(lambda slot: slot.value, result), jax.tree.unflatten(structure, values)
 
 
 class Step:
@@ -127,7 +168,7 @@ class Step:
 
     def __init__(self, step: Callable[[], tuple[optax.Updates, optax.OptState]]) -> None:
         operations, (self._updates, state) = _trace(step)
-        _run(operations)
+        _run(operations, [], [], None)
         self._stored = set(jax.tree.leaves(state))
         self.state = jax.tree.map(lambda slot: slot.value, state)
 
@@ -142,11 +183,7 @@ class Step:
             value, source = slot.value, slot.source
             if not isinstance(value, jax.Array) or value.ndim == 0:
                 return value
-            if (
-                source
-                and slot not in self._stored
-                and source.equation.primitive.name in _ELEMENTWISE
-            ):
+            if source and slot not in self._stored and source.is_cheap:
                 return source(list(map(again, source.inputs)))[source.outputs.index(slot)]
             return jnp.where(never, jnp.zeros_like(value), value)
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ranger._core import checks, replay, schema, trees
+from optax_ranger._core import checks, replay, schema, trees, xla
 from optax_ranger._core.leaves import Leaves, is_trained
 from optax_ranger._transforms import global_norm
 
@@ -58,8 +58,7 @@ def with_diagnostics(
         {'grad_norm': 5.0, 'param_norm': 10.0, 'update_norm': 0.5}
     """
     checks.transformation("tx", tx)
-    if isinstance(per_leaf, jax.Array):
-        raise checks.static_args_error("per_leaf", per_leaf)
+    checks.switch("per_leaf", per_leaf)
     inner = optax.with_extra_args_support(tx)
 
     def init(params: optax.Params) -> DiagnosticsState:
@@ -105,6 +104,11 @@ def with_diagnostics(
                 for path, text in paths.items()
             }
         grad_norm = global_norm.norm(of_grads.values())
-        return steps, DiagnosticsState(step.state, grad_norm, update_norm, param_norm, leaf_norms)
+        recorded = jax.tree.map(
+            lambda old, new: xla.overwrite(old, new, never=param_norm < 0),
+            state[1:],
+            (grad_norm, update_norm, param_norm, leaf_norms),
+        )
+        return steps, DiagnosticsState(step.state, *recorded)
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -1,6 +1,7 @@
 """`diagnostics` in every holder, and the other operations seeing through the two wrappers."""
 
 import chex
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -57,6 +58,14 @@ def test_nnx_optimizer_is_read_afresh_after_it_changes_in_place():
     assert read((model, optimizer))["grad_norm/body"] == 5
 
 
+def test_an_equinox_model_with_a_function_leaf():
+    model = {**PARAMS, "activation": eqx.nn.Lambda(jax.nn.relu)}
+    tx = monitored(orx.radam(0.5), per_leaf=True)
+    grads = eqx.filter(model, eqx.is_array)
+    _, state = eqx.filter_jit(tx.update)(grads, tx.init(model), model)
+    assert read((model, state))["param_norm"] == 13
+
+
 def test_a_state_that_records_nothing_gives_nothing():
     tx = optax.chain(optax.adam(0.1), orx.scale_by_lr_decay(orx.LRDecay()))
     assert read((PARAMS, tx.init(PARAMS))) == {}
@@ -92,6 +101,20 @@ def test_optimizers_with_the_same_paths_keep_their_leaves_apart():
 def test_members_under_vmap_each_have_a_value():
     found = read(jax.vmap(lambda rate: stepped(monitored(descent(rate))))(jnp.array([0.5, 1.0])))
     assert (found["learning_rate"], found["update_norm"]) == ([0.5, 1], [6.5, 13])
+
+
+@pytest.mark.parametrize("compact", [False, True])
+def test_trust_ratios_by_path_and_by_layer_also_under_vmap(compact):
+    """The first direction is 1 in every element, so a ratio is the weights' root mean square."""
+    params = {"dense": {"w": jnp.full(2, 3.0)}, "stack": jnp.array([[1.0, 1.0], [5.0, 7.0]])}
+    axes = {"dense": None, "stack": 0}
+    tx = orx.lamb(0.5, eps=0.0, stack_axes=axes, record_trust_ratios=True, compact=compact)
+    expected = {"dense/w": 3, "stack/0": 1, "stack/1": 37**0.5}
+    expected = {"learning_rate": 0.5} | {f"trust_ratio/{k}": v for k, v in expected.items()}
+    tolerance = 0.06 if compact else 1e-6  # the compact scheme's bound
+    assert read(stepped(tx, params)) == pytest.approx(expected, tolerance)
+    members = read(jax.vmap(lambda _: stepped(tx, params))(jnp.zeros(3)))
+    assert {name: x[2] for name, x in members.items()} == pytest.approx(expected, tolerance)
 
 
 RANGER = orx.ranger(0.1, sync_period=3, lr_decay=orx.LRDecay(0.5, when=[orx.OnStall(1)]))

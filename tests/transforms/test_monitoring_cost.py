@@ -39,8 +39,9 @@ def temporary_memory(tx, dtype):
         (optax.adamw(0.1), jnp.float32),
         (orx.lamb(0.1), jnp.float32),
         (orx.with_master_weights(orx.radam(0.1)), jnp.bfloat16),
+        (orx.ranger(0.1, compact=True), jnp.float32),
     ],
-    ids=["ranger", "adamw", "lamb", "master weights"],
+    ids=["ranger", "adamw", "lamb", "master weights", "compact"],
 )
 @pytest.mark.slow
 def test_they_add_under_a_twentieth_of_the_weights_in_temporary_memory(tx, dtype):
@@ -91,3 +92,11 @@ def test_on_an_accelerator_nothing_depends_on_the_host():
     collect(jax.make_jaxpr(step)(w, tx.init(w)).jaxpr)
     assert "select_n" in primitives
     assert not primitives & {"cond", "while"}
+
+
+def test_every_donated_buffer_comes_back_in_its_own_place():
+    tx, w = orx.with_diagnostics(orx.skip_spikes(optax.adam(0.1)), per_leaf=True), jnp.ones(3)
+    state = tx.init(w)
+    before = [leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(state)]
+    state = jax.jit(lambda state: tx.update(w, state, w)[1], donate_argnums=0)(state)
+    assert [leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(state)] == before

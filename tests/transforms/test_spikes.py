@@ -124,8 +124,9 @@ def test_the_loss_reaches_the_wrapped_optimizer():
         optax.noisy_sgd(0.1, key=0),
         optax.inject_hyperparams(optax.lion)(optax.linear_schedule(0.1, 0, 9)),
         orx.with_master_weights(orx.lamb(0.1)),
+        pytest.param(orx.ranger(0.1, amsgrad=True, compact=True), marks=pytest.mark.slow),
     ],
-    ids=["accumulation", "a key", "injected", "master weights"],
+    ids=["accumulation", "a key", "injected", "master weights", "compact"],
 )
 def test_any_optimizer_goes_on_as_if_the_step_never_was(inner):
     clean = with_norms([1] * 8)
