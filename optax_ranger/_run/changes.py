@@ -25,7 +25,7 @@ def arguments_of(state: object, options: Options) -> Settings:
     }
     rollback = dataclasses.asdict(options.rollback) if options.rollback else {}
     found |= {f"rollback.{name}": value for name, value in rollback.items()}
-    settings: Settings = plain.settings({**found, "rollback": bool(rollback)}, "arguments")
+    settings: Settings = plain.settings(found, "arguments")
     return settings
 
 

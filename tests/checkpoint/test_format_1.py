@@ -68,9 +68,10 @@ def test_a_run_resumes_from_it(tmp_path):
     for a, b in zip(old, new, strict=True):
         np.testing.assert_allclose(np.float64(a), np.float64(b), rtol=1e-5, atol=1e-6)
     for old_row, new_row in zip(resumed.history, unbroken.history, strict=True):
-        assert old_row.pop("decay", None) == new_row.pop("decay", None)
         if old_row["step"] <= 7:  # Those rows have no entries by group.
             new_row = {name: value for name, value in new_row.items() if "/" not in name}
+        for name in [name for name in new_row if name.startswith("decay")]:
+            assert old_row.pop(name) == new_row.pop(name)
         assert old_row == pytest.approx(new_row, rel=1e-5)
 
 
