@@ -8,34 +8,37 @@ import jax
 import numpy as np
 
 from optax_ranger._checkpoint import compare, reading
+from optax_ranger._checkpoint.api import locate
 from optax_ranger._checkpoint.folder import Folder
 from optax_ranger._checkpoint.manifest import Manifest
 from optax_ranger._cli import terminal
-from optax_ranger._cli.inspect import locate
 from optax_ranger._state import layout
+from optax_ranger._state.differences import between_saved
 
 Side = tuple[Folder, Manifest]
 
 # Arrays are compared in pieces of this many elements, so that no whole copy is made.
 _PIECE = 2**16
 _LARGE_BYTES = 2**26
+_NOT_COMPARED = ("iterator", "earlier", "lap_length", "told_last", "fingerprint")
 
 
 def _open(directory: str) -> Side:
-    folder, steps = locate(directory)
+    folder, steps = locate(Folder(directory))
     return folder, folder.manifest(steps[-1])
 
 
 def _settings(saved: Manifest) -> dict[str, object]:
-    run = saved["run"] or {}
-    # An iterator's own state can be long, and shows in the next batch.
-    data = [{k: v for k, v in place.items() if k != "iterator"} for place in run.get("data", [])]
+    run = saved["run"]
+    places = run["data"] if run else []
+    # An iterator's own state can be long. It shows in the next batch, as the way there does.
+    data = [{k: v for k, v in place.items() if k not in _NOT_COMPARED} for place in places]
     return {
         "checkpoint": saved["step"],
         "config": saved["config"] or {},
-        "seed": run.get("seed"),
-        "monitor": run.get("monitor"),
-        "monitor_state": run.get("monitor_state"),
+        "seed": run["seed"] if run else None,
+        "monitor": run["monitor"] if run else None,
+        "monitor_state": run["monitor_state"] if run else None,
         "data": data[0] if len(data) == 1 else dict(enumerate(data)),
         "metrics": saved["metrics"] or {},
     }
@@ -101,8 +104,8 @@ def differences(first: Side, second: Side) -> Iterator[str]:
     old, new = _settings(a), _settings(b)
     found = [d for name in old for d in compare.changes(name, old[name], new[name])]
     found += compare.decays(a["decays"], b["decays"])
-    found += compare.structure(a, b["leaves"], b["nodes"])
     yield from (line for _, line in found)
+    yield from between_saved(a, b)
     shared = {
         key: reading.size(entry)
         for key, entry in a["leaves"].items()

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from optax_ranger._checkpoint import ranking, reading
-from optax_ranger._checkpoint.api import existing_steps
+from optax_ranger._checkpoint.api import locate
 from optax_ranger._checkpoint.errors import CheckpointDamaged
 from optax_ranger._checkpoint.folder import Folder
 from optax_ranger._checkpoint.manifest import Manifest
@@ -18,29 +18,19 @@ if TYPE_CHECKING:
 Record = dict[str, Any]
 
 
-def locate(directory: str) -> tuple[Folder, list[int]]:
-    """Returns the run's folder and the steps meant by the path of a run or of one checkpoint."""
-    folder = Folder(directory)
-    if folder.path.name.isdigit() and not folder.steps():
-        parent = Folder(folder.path.parent)
-        if int(folder.path.name) in parent.steps():
-            return parent, [int(folder.path.name)]
-    return folder, existing_steps(folder)
-
-
 def _bytes_on_disk(path: "epath.Path") -> int:
     return sum(map(_bytes_on_disk, path.iterdir())) if path.is_dir() else path.stat().length
 
 
 def _facts(saved: Manifest) -> Record:
-    status, run = saved["status"] or {}, saved["run"] or {}
+    status, run = saved["status"] or {}, saved["run"]
     position = run["data"][0] if run else None
-    own_stalls = (run.get("monitor_state") or {}).get("stall_counts", {})
+    own_stalls = ((run["monitor_state"] if run else None) or {}).get("stall_counts", {})
     return {
         "epoch": position and position["epoch"] - (position["in_epoch"] == 0),
         "written": saved["written"],
         "permanent": bool(saved.get("permanent")),
-        "outcome": run.get("outcome"),
+        "outcome": run["outcome"] if run else None,
         "metrics": saved["metrics"] or {},
         "learning_rate": status.get("learning_rate"),
         "scale": status.get("scale"),
@@ -113,7 +103,7 @@ def _cells(row: Record, report: Record) -> list[str]:
 
 def run(directory: str, verify: bool, as_json: bool) -> int:
     """Prints the table, or JSON. Returns 1 if a checkpoint is corrupted."""
-    report = survey(*locate(directory), verify)
+    report = survey(*locate(Folder(directory)), verify)
     damage = [row["damage"] for row in report["checkpoints"] if row["damage"]]
     if as_json:
         print(json.dumps(report, indent=2))

@@ -38,7 +38,7 @@ _MARKS = {
     "rollback": _Mark("tab:red", "dashdot"),
     "skipped step": _Mark("tab:red", bottom=0.9),
 }
-_NOT_CURVES = {"step", "epoch", "decay", "rollback"}
+_NOT_CURVES = {"step", "epoch", "rollback"}
 # These come with one value for each group or parameter, as in `learning_rate/head`.
 _FAMILIES = {"learning_rate", "trust_ratio", "grad_norm", "update_norm", "param_norm"}
 _MAX_LEGEND_ENTRIES = 8
@@ -62,6 +62,10 @@ def _curves(rows: Sequence[Row], name: str) -> Iterator[tuple[str, list[int], np
         yield f"{name}[{i}]" if len(members) > 1 else name, steps, np.array(values, float)
 
 
+def _rollbacks(rows: Sequence[Row]) -> list[tuple[int, int]]:
+    return [(row["step"], row["rollback"]) for row in rows if type(row.get("rollback")) is int]
+
+
 def _events(rows: Sequence[Row]) -> dict[str, list[int]]:
     skipped = {
         steps[i]
@@ -70,7 +74,7 @@ def _events(rows: Sequence[Row]) -> dict[str, list[int]]:
     }
     return {
         "decay": series(rows, "decay")[0],
-        "rollback": series(rows, "rollback")[0],
+        "rollback": [step for step, _ in _rollbacks(rows)],
         "skipped step": sorted(skipped),
     }
 
@@ -86,7 +90,8 @@ def _literal(text: str, limit: int = 40) -> str:
 def _panels(rows: Sequence[Row]) -> dict[str, list[str]]:
     """Groups the logged names by quantity, with the loss first and the learning rate last."""
     panels: dict[str, list[str]] = {}
-    for name in sorted({name for row in rows for name in row} - _NOT_CURVES):
+    numeric = {name for row in rows for name, value in row.items() if not isinstance(value, str)}
+    for name in sorted(numeric - _NOT_CURVES):
         family = name.partition("/")[0]
         quantity = family if family in _FAMILIES else name.removeprefix("val_")
         panels.setdefault(quantity, []).append(name)
@@ -135,6 +140,7 @@ def draw(rows: Sequence[Row], resumes: list[int], best: int | None, title: str) 
     """Draws one panel for each quantity, which also holds its validation values."""
     panels = _panels(rows) or {"": []}
     marks = {**_events(rows), "resume": resumes, "best": [] if best is None else [best]}
+    rollbacks = _rollbacks(rows)
     columns = math.ceil(math.sqrt(len(panels) / 8))
     height = math.ceil(len(panels) / columns)
     figure = Figure(figsize=(9 * columns, 1.3 + 2 * height), layout="constrained")
@@ -142,9 +148,8 @@ def draw(rows: Sequence[Row], resumes: list[int], best: int | None, title: str) 
         axes = figure.add_subplot(height, columns, i + 1, sharex=figure.axes[0] if i else None)
         lines = _draw_curves(axes, rows, quantity, names)
         drawn_marks = _draw_marks(axes, marks)
-        for row in rows:
-            if "rollback" in row:  # The steps whose updates were discarded.
-                axes.axvspan(row["rollback"], row["step"], color="tab:red", alpha=0.08, lw=0)
+        for step, restored in rollbacks:  # The updates between them were discarded.
+            axes.axvspan(restored, step, color="tab:red", alpha=0.08, linewidth=0)
         axes.set_ylabel(_literal(quantity.replace("_", " ").strip(), 24))
         axes.grid(alpha=0.25)
         if i + columns >= len(panels):

@@ -1,8 +1,10 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 from matplotlib.image import imread
@@ -33,6 +35,19 @@ def test_inspect_lists_steps_latest_and_best(run, call):
     assert (report["latest"], report["best"], report["checkpoints"][1]["scale"]) == (12, 9, 0.125)
     assert json.loads(call("inspect", run / "9", "--json")[1])["latest"] == 9
     assert contents(run) == before
+
+
+def test_inspect_and_plot_read_a_sweep_of_two_optimizers(call, tmp_path):
+    tx = orx.radam(0.1, lr_decay=orx.LRDecay(0.5, when=[orx.OnStall(1)]))
+    state = dict.fromkeys(("a", "b"), jax.vmap(tx.init)(np.zeros((2, 1), np.float32)))
+    with orx.Run(tmp_path / "run", state, range(2), epochs=1, keep_every=2, keep_best=0) as run:
+        for _ in run:
+            run.log(loss=np.ones(2))
+            run.validate({"loss": np.array([1.0, 3.0 - run.step])})
+    assert "decay/a" in run.history[-1]
+    row = call("inspect", tmp_path / "run")[1].splitlines()[-1]
+    assert re.search(r"loss=\[1,0\] +loss=\[1,1\] .*permanent, finished", row)
+    assert call("plot", tmp_path / "run", "-o", tmp_path / "run.png")[0] == 0
 
 
 def test_verify_exits_non_zero_on_damage(run, call, tmp_path):
