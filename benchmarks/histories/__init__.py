@@ -1,0 +1,1 @@
+"""A stateful property test of `Run`: drawn programs, hit by drawn sequences of interruptions."""

@@ -1,0 +1,58 @@
+"""Faults that `Run` once had, put back in. The property test has to find each of them."""
+
+import contextlib
+from unittest import mock
+
+from optax_ranger._checkpoint import admission, writing
+from optax_ranger._checkpoint.retention import Retention
+from optax_ranger._run.data.position import DataPosition, SourceLost
+
+
+@contextlib.contextmanager
+def unreadable_under_brackets():
+    """A folder name with brackets gives unreadable checkpoints, and nothing checks them."""
+    with (
+        mock.patch.object(admission, "has_wildcards", return_value=False),
+        mock.patch.object(writing, "_check_opens"),
+    ):
+        yield
+
+
+def end_believed_after_a_signal():
+    """The end of a stream whose workers a signal has killed is taken for the end of the epoch."""
+    never = property(lambda _: False, lambda *_: None)
+    return mock.patch.object(DataPosition, "is_doubted", never, create=True)
+
+
+def loader_error_before_the_save():
+    """An error from the loader is raised before the finished step is saved."""
+    fetch = DataPosition.fetch
+
+    def raising(self, remember):
+        try:
+            return fetch(self, remember)
+        except SourceLost as lost:
+            raise self.error or lost from None
+
+    return mock.patch.object(DataPosition, "fetch", raising)
+
+
+def nan_prunes_finite():
+    """Checkpoints with NaN push out the last finite one."""
+    surplus = Retention.surplus
+
+    def blind(self, candidates, verdicts):
+        return surplus(self, [found._replace(finite=True) for found in candidates], verdicts)
+
+    return mock.patch.object(Retention, "surplus", blind)
+
+
+MUTATIONS = {
+    mutation.__name__: mutation
+    for mutation in (
+        unreadable_under_brackets,
+        end_believed_after_a_signal,
+        loader_error_before_the_save,
+        nan_prunes_finite,
+    )
+}
