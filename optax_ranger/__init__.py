@@ -3,6 +3,8 @@
 from optax_ranger import compat
 from optax_ranger._checkpoint.api import latest_step, load, save
 from optax_ranger._checkpoint.errors import CheckpointDamaged, CheckpointError, CheckpointMismatch
+from optax_ranger._checkpoint.listing import checkpoints
+from optax_ranger._checkpoint.weights import load_params
 from optax_ranger._core.masks import exclude
 from optax_ranger._core.rows import RowGradient
 from optax_ranger._optimizers import lamb, radam, ranger
@@ -60,6 +62,7 @@ __all__ = [
     "__version__",
     "carry_over",
     "centralize_gradients",
+    "checkpoints",
     "compat",
     "count_tokens",
     "diagnostics",
@@ -70,6 +73,7 @@ __all__ = [
     "lamb",
     "latest_step",
     "load",
+    "load_params",
     "lookahead",
     "radam",
     "ranger",

@@ -50,6 +50,23 @@ def _parser() -> argparse.ArgumentParser:
     plot.add_argument(
         "-o", "--output", help="a new image file (default: a PNG named after DIR, in this folder)"
     )
+    export = command("export", "write a checkpoint's weights as a safetensors file")
+    export.add_argument("directory", metavar="DIR", help="a run's folder, or one checkpoint")
+    export.add_argument("-o", "--output", required=True, metavar="FILE", help="a new file")
+    export.add_argument("--step", default="latest", help="a number, best or latest (the default)")
+    export.add_argument(
+        "--average", type=int, default=1, metavar="N", help="the mean of the N best or latest"
+    )
+    export.add_argument(
+        "--weights",
+        choices=("slow", "fast", "smoothed"),
+        default="slow",
+        help="lookahead's slow weights, the parameters, or their EMA (default: %(default)s)",
+    )
+    export.add_argument(
+        "--dtype", choices=("float32", "bfloat16", "float16"), help="default: as they were saved"
+    )
+    export.add_argument("--at", metavar="PATH", help="where the parameters are in the saved state")
     return parser
 
 

@@ -9,6 +9,8 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
+from optax_ranger._checkpoint import files
+
 if TYPE_CHECKING:
     from etils import epath
     from tensorboard.compat.proto.summary_pb2 import Summary
@@ -110,7 +112,9 @@ class TensorBoard:
             header = io.BytesIO()
             _record(header, file_version="brain.Event:2")
             file = self._new_file()
-            file.write_bytes(header.getvalue() + self._pending.getvalue())
+            # Locally, a temporary file's name would be taken for that of an event file.
+            write = type(file).write_bytes if self._is_local else files.replace
+            write(file, header.getvalue() + self._pending.getvalue())
         else:
             with open(file, "ab") as stream:
                 stream.write(self._pending.getvalue())
@@ -118,10 +122,9 @@ class TensorBoard:
 
     def _new_file(self) -> "epath.Path":
         """A name that sorts last, as the readers need, even after a restart within the second."""
-        self._directory.mkdir(parents=True, exist_ok=True)
-        # In a bucket, a directory exists only once it holds a file.
-        files = self._directory.iterdir() if self._directory.exists() else ()
-        names = (re.match(rf"{_PREFIX}(\d+)", file.name) for file in files)
+        if self._is_local:
+            self._directory.mkdir(parents=True, exist_ok=True)
+        names = (re.match(rf"{_PREFIX}(\d+)", name) for name in files.names(self._directory))
         stamp = max([int(time.time()), *(int(name[1]) + 1 for name in names if name)])
         return self._directory / f"{_PREFIX}{stamp:010d}.optax_ranger"
 

@@ -29,7 +29,7 @@ def _recorded(stage: Stage) -> _Names:
     """The leaves that one stage records."""
 
     def leaves(field: str) -> list[Path]:
-        return stage.leaves.get(field, [])
+        return list(stage.leaves.get(field, ()))
 
     match stage.schema.role:
         case "rate":

@@ -2,13 +2,18 @@
 
 import importlib.util
 import math
+import signal
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
 from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.util.tensor_util import make_ndarray
 
 import optax_ranger as orx
+from benchmarks import toy
 
 
 def shown(directory):
@@ -46,6 +51,40 @@ def test_steps_taken_again_replace_the_old_ones_whatever_the_clocks_say(tmp_path
         monkeypatch.setattr(time, "time", lambda start=start: 2e9 - 100 * (start % 3))
         send(orx.TensorBoard(tmp_path), range(start + 1, start + 5), start / 16)
     assert shown(tmp_path) == {"loss": [(s, s + min(s - 1, 11) / 16) for s in range(1, 16)]}
+
+
+KILLED = """
+import os, signal, sys
+import conftest  # for the same devices
+import optax_ranger as orx
+from benchmarks import toy
+
+def kill(row):
+    if row["step"] == 7:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+toy.train(sys.argv[1], loggers=[orx.TensorBoard(sys.argv[2]), kill])
+"""
+
+
+@pytest.mark.slow
+def test_a_killed_and_resumed_run_shows_each_step_of_its_history_once(tmp_path):
+    folder, logs = tmp_path / "run", tmp_path / "logs"
+    killed = subprocess.run(
+        [sys.executable, "-c", KILLED, folder, logs], cwd=Path(__file__).parents[2]
+    )
+    assert killed.returncode == -signal.SIGKILL
+    assert [step for step, _ in shown(logs)["loss"]] == [*range(1, 8)]
+    run = toy.train(folder, loggers=[orx.TensorBoard(logs)])
+    assert (run.resumed_from or 0) < 7
+    charts = shown(logs)
+    assert [step for step, _ in charts["loss"]] == [*range(1, 13)]
+    for tag in ("loss", "val_loss", "learning_rate", "epoch"):
+        rows = [row for row in run.history if tag in row]
+        assert charts[tag] == [(row["step"], pytest.approx(row[tag])) for row in rows]
+    assert charts["decay"] == [
+        (x["step"], x["decay"].encode()) for x in run.history if "decay" in x
+    ]
 
 
 def test_a_row_sent_again_with_more_keys_is_shown_once(tmp_path):

@@ -45,7 +45,7 @@ def test_every_holder_gives_the_same(tmp_path):
         expected |= {name: 13 * scale, f"{name}/body": 5 * scale, f"{name}/head": 12 * scale}
     state = TrainState(1, None, params, tx, opt_state)
     orx.save(tmp_path, 1, state)
-    for holder in (opt_state, (params, opt_state), state):
+    for holder in (opt_state, (params, opt_state), state, orx.load(tmp_path)):
         assert read(holder) == expected
     assert jax.jit(orx.diagnostics)(state) == expected
 

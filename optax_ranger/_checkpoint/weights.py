@@ -1,0 +1,245 @@
+"""Reading only the weights of a checkpoint, or their mean over several."""
+
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_ranger._checkpoint import processes, ranking, reading
+from optax_ranger._checkpoint.api import best_steps, existing_steps, locate
+from optax_ranger._checkpoint.errors import CheckpointError, CheckpointMismatch
+from optax_ranger._checkpoint.folder import Folder
+from optax_ranger._checkpoint.notes import warn
+from optax_ranger._checkpoint.template import Template, cast
+from optax_ranger._core import checks, trees
+from optax_ranger._core.trees import Leaf, Path, PyTree
+from optax_ranger._state import layout, outline
+from optax_ranger._state.weights import Source
+
+Step = int | Literal["latest", "best"]
+Which = Literal["slow", "fast", "smoothed"]
+
+# The weights are read, averaged and cast in parts, so that little is in memory beside the result.
+_PARTS, _SMALLEST_PART = 16, 2**22
+_CHUNK = 2**16
+
+
+class _Saved:
+    """The weights in one checkpoint."""
+
+    def __init__(self, folder: Folder, step: int, which: Which, at: str | None) -> None:
+        self.path, self._folder = folder / step, folder
+        self._manifest = processes.together(lambda: folder.manifest(step))
+        state = outline.of_manifest(self._manifest)
+        if at is None and not state.stages and "params" not in state.children.get((), ()):
+            at = ""  # No optimizer was saved, so there is nothing to tell the parameters from.
+        self.source = Source(self._manifest, which, at)
+
+    @functools.cached_property
+    def _flags(self) -> dict[str, Leaf]:
+        return reading.leaves(self._folder, self._manifest, dict.fromkeys(self.source.flags))
+
+    @functools.cached_property
+    def _wanted(self) -> dict[Path, list[str]]:
+        return self.source.wanted(self._flags)
+
+    def values(self, templates: Mapping[Path, Leaf]) -> Iterator[tuple[Path, Leaf]]:
+        """These weights: sharded as their templates are, or in NumPy where that is None."""
+        keys = {key: like for path, like in templates.items() for key in self._wanted[path]}
+        leaves = reading.leaves(self._folder, self._manifest, keys)
+        for path in templates:
+            own = {key: leaves.pop(key) for key in self._wanted[path]}
+            yield path, self.source.value(path, self._flags | own)
+
+
+def _in_parts(sizes: Mapping[Path, int]) -> Iterator[list[Path]]:
+    ends = dict(zip(sizes, itertools.accumulate(sizes.values()), strict=True))
+    limit = max(sum(sizes.values()) // _PARTS, _SMALLEST_PART)
+    return (list(part) for _, part in itertools.groupby(ends, lambda path: ends[path] // limit))
+
+
+def _towards(mean: Leaf, x: Leaf, count: int) -> Leaf:
+    """The mean of `count` values. One that never changes keeps its bits, even if infinite."""
+    xp = jnp if isinstance(mean, jax.Array) else np
+    x = x.astype(mean.dtype)
+    return xp.where(x == mean, mean, mean + (x - mean) / count)
+
+
+_towards_on_devices = jax.jit(_towards, static_argnums=2, donate_argnums=0)
+
+
+class _Mean:
+    """A running mean in at least float32. Integers and PRNG keys keep their first value."""
+
+    def __init__(self, first: Leaf, on_devices: bool) -> None:
+        self.value, self._count = first, 1
+        self.dtype = getattr(first, "dtype", None)
+        self._on_devices = on_devices
+
+    def add(self, x: Leaf) -> None:
+        if self.dtype is None or not jnp.issubdtype(self.dtype, jnp.inexact):
+            return
+        if self._count == 1:
+            wide = np.float32 if self.dtype.itemsize < 4 else self.dtype
+            copy = jnp.array if self._on_devices else functools.partial(np.array, order="C")
+            self.value = copy(self.value, wide)
+        self._count += 1
+        if self._on_devices:
+            self.value = _towards_on_devices(self.value, x, self._count)
+            return
+        mean, flat = self.value.reshape(-1), np.asarray(x).reshape(-1)
+        with np.errstate(invalid="ignore"):
+            for start in range(0, mean.size, _CHUNK):  # in place, with no copy of a large leaf
+                part = slice(start, start + _CHUNK)
+                mean[part] = _towards(mean[part], flat[part], self._count)
+
+
+def _chosen_steps(folder: Folder, steps: list[int], step: Step, average: int) -> list[int]:
+    """The steps to average, from the best or the latest down."""
+    if step == "best":
+        candidates, what = best_steps(folder), "that can be ranked"
+    else:
+        if step != "latest" and step not in steps:
+            raise CheckpointError(f"{folder} has no step {step}; it has {steps}.")
+        last = steps[-1] if step == "latest" else step
+        candidates, what = [x for x in reversed(steps) if x <= last], f"up to step {last}"
+        if average > 1:
+            manifests = folder.manifests()
+            unsound = manifests.keys() - ranking.sound_steps(list(manifests.values()))
+            candidates = [x for x in candidates if x not in unsound or x == step]
+            what += " that have not diverged" if unsound else ""
+    if len(candidates) < average:
+        raise CheckpointError(
+            f"average={average} needs that many checkpoints {what}, and {folder} has "
+            f"{len(candidates)}: {sorted(candidates)}. Run keeps more with keep_last or keep_best."
+        )
+    return candidates[:average]
+
+
+def _check_alike(first: _Saved, other: _Saved, paths: Iterable[Path]) -> None:
+    for path in paths:
+        a, b = (saved.source.entries.get(path) for saved in (first, other))
+        if a is None or b is None or a["shape"] != b["shape"]:
+            old, new = (layout.summary(entry) if entry else "missing" for entry in (a, b))
+            raise CheckpointMismatch(
+                f"{first.path} and {other.path} cannot be averaged: {trees.show(path)} is {old} "
+                f"in the first and {new} in the second."
+            )
+
+
+class Weights(NamedTuple):
+    """What `read` found: the values by path, and where they came from."""
+
+    values: dict[Path, Leaf]
+    steps: list[int]
+    nest: Callable[[Mapping[Path, Leaf]], PyTree]
+
+
+def read(
+    directory: str | os.PathLike[str],
+    step: Step,
+    average: int,
+    which: Which,
+    at: str | None,
+    template: Template | None = None,
+    float_dtype: np.dtype[np.generic] | None = None,
+) -> Weights:
+    """The weights by path, converted for `template`, or else in NumPy and in `float_dtype`."""
+    if isinstance(step, str):
+        checks.choice("step, unless it is a number,", step, ("latest", "best"))
+    else:
+        checks.integer("step", step, least=0)
+    checks.integer("average", average)
+    checks.choice("weights", which, ("slow", "fast", "smoothed"))
+    place = Folder(directory)
+    folder, steps = locate(place)
+    if folder is not place:
+        if step not in ("latest", steps[0]):
+            raise ValueError(f"{place} is one checkpoint. To choose step {step}, give {folder}.")
+        step, steps = steps[0], existing_steps(folder)
+
+    def finished(path: Path, mean: _Mean) -> Leaf:
+        if template:
+            return template.converted(path, mean.value)
+        if mean.dtype is None or jnp.issubdtype(mean.dtype, jax.dtypes.prng_key):
+            return mean.value
+        is_float = float_dtype is not None and jnp.issubdtype(mean.dtype, jnp.floating)
+        return cast(np.asarray(mean.value), float_dtype if is_float else mean.dtype, path)
+
+    def mean_of(chosen: list[int]) -> Weights:
+        first, *others = (_Saved(folder, number, which, at) for number in chosen)
+        entries = first.source.entries
+        paths = template.paths_to_read(first.path, entries) if template else list(entries)
+        for other in others:
+            _check_alike(first, other, paths if template else {*paths, *other.source.entries})
+        leaves, values = template.leaves if template else {}, {}
+        for part in _in_parts({path: reading.size(entries[path]) for path in paths}):
+            placed = {p: leaves[p] if layout.placement(leaves.get(p)) else None for p in part}
+            means = {p: _Mean(x, placed[p] is not None) for p, x in first.values(placed)}
+            for path, value in itertools.chain.from_iterable(x.values(placed) for x in others):
+                means[path].add(value)
+            values |= {path: finished(path, means.pop(path)) for path in part}
+        return Weights(values, chosen, first.source.nest)
+
+    if (step, average) != ("latest", 1):
+        return mean_of(_chosen_steps(folder, steps, step, average))
+    found, damaged = reading.newest_valid(folder, steps, lambda number: mean_of([number]))
+    for error in damaged.values():
+        warn(f"{error} Falling back to an earlier checkpoint.")
+    return found
+
+
+def load_params(
+    directory: str | os.PathLike[str],
+    like: PyTree = None,
+    *,
+    step: Step = "latest",
+    average: int = 1,
+    weights: Which = "slow",
+    fresh: str | Iterable[str] = (),
+    at: str | None = None,
+) -> PyTree:
+    """Reads the weights of a checkpoint, for evaluation, publishing or fine-tuning.
+
+    Only the weights' bytes are read, and their checksums are verified. Under
+    `with_master_weights` they are the float32 master weights.
+
+    Args:
+        directory: The folder given to `save` or `Run`, or one checkpoint in it.
+        like: Parameters, or an NNX or Equinox model. The result has its structure, dtypes and
+            shardings, and an NNX model is updated in place. Saved weights that it lacks are not
+            read. Without it, the result is nested dicts of NumPy arrays.
+        step: A number, "best", or "latest", which warns and falls back if the newest checkpoint
+            is corrupted.
+        average: Take the mean of this many checkpoints: the best ones for `step="best"`, and
+            otherwise the latest ones up to `step`, leaving out any that diverged. They are read
+            one at a time. Integers come from the best or the latest of them.
+        weights: "slow" for lookahead's slow weights, which are the parameters themselves without
+            a lookahead; "fast" for the parameters; or "smoothed" for `smooth_params`'s average.
+        fresh: Parts of paths, in any letter case. The leaves of `like` whose path holds one of
+            them keep their values, as a new head should.
+        at: The path of the parameters in the saved state, such as "generator/params". It is needed
+            only where the state does not make that clear.
+
+    Raises:
+        CheckpointMismatch: A leaf of `like` that is not fresh is missing, or has another shape.
+        CheckpointError: There is no such step, or there are fewer than `average` checkpoints.
+
+    Examples:
+        >>> for step in (1, 2):
+        ...     params = {"body": jnp.full(2, float(step)), "head": jnp.ones(10)}
+        ...     orx.save("runs/base", step, (params, orx.radam(0.1).init(params)))
+        >>> new = {"body": jnp.zeros(2), "head": jnp.zeros(3)}
+        >>> orx.load_params("runs/base", new, average=2, fresh=["head"])
+        {'body': Array([1.5, 1.5], dtype=float32), 'head': Array([0., 0., 0.], dtype=float32)}
+    """
+    if like is None and fresh:
+        raise ValueError("fresh needs `like`, which has the values to keep.")
+    template = None if like is None else Template(like, fresh)
+    found = read(directory, step, average, weights, at, template)
+    return template.filled(found.values) if template else found.nest(found.values)

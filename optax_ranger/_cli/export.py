@@ -1,0 +1,77 @@
+"""`optax-ranger export`: a checkpoint's weights as a safetensors file."""
+
+import os
+import tempfile
+import typing
+from collections.abc import Mapping
+from pathlib import Path as FilePath
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from optax_ranger._checkpoint import weights as stored
+from optax_ranger._checkpoint.errors import CheckpointError
+from optax_ranger._cli import terminal
+from optax_ranger._core import trees
+from optax_ranger._core.trees import Leaf, Path
+
+
+def _tensors(values: Mapping[Path, Leaf]) -> dict[str, np.ndarray]:
+    """The arrays by their "."-joined names. PRNG keys, text and Python numbers are no weights."""
+    paths: dict[str, Path] = {}
+    for path, value in values.items():
+        name = ".".join(path) or "params"
+        if isinstance(value, np.ndarray) and paths.setdefault(name, path) != path:
+            raise CheckpointError(
+                f"{trees.show(paths[name])} and {trees.show(path)} would both be named {name}. "
+                "Read them with load_params, and name them yourself."
+            )
+    if not paths:
+        raise CheckpointError("The parameters hold no arrays. Give their path with --at.")
+    return {name: np.require(values[path], requirements="C") for name, path in paths.items()}
+
+
+def _write(tensors: dict[str, np.ndarray], metadata: dict[str, str], output: FilePath) -> None:
+    """Writes the file whole or not at all, and never over another."""
+    with tempfile.TemporaryDirectory(prefix=".optax-ranger-", dir=output.parent) as folder:
+        unfinished = os.path.join(folder, "unfinished")
+        try:
+            safetensors.numpy.save_file(tensors, unfinished, metadata)
+        except safetensors.SafetensorError as error:
+            raise CheckpointError(f"Could not write {output}: {error}") from error
+        output.touch(exist_ok=False)  # It may have appeared while the weights were read.
+        os.chmod(unfinished, output.stat().st_mode)
+        os.replace(unfinished, output)
+
+
+def run(
+    directory: str,
+    output: str,
+    step: str,
+    average: int,
+    weights: stored.Which,
+    dtype: str | None,
+    at: str | None,
+) -> int:
+    """Writes the weights of a run, or of one checkpoint, to the new file `output`."""
+    target = FilePath(output).expanduser()
+    if "://" in output:
+        raise CheckpointError(f"{output} is not a local file. Export here, and copy the file.")
+    if os.path.lexists(target):
+        raise FileExistsError(f"{output} exists, and is never overwritten. Choose another name.")
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"{target.parent} is not a folder, so {output} cannot be written.")
+    chosen = typing.cast(stored.Step, int(step) if step.isdecimal() else step)
+    float_dtype = jnp.dtype(dtype) if dtype else None
+    try:
+        found = stored.read(directory, chosen, average, weights, at, float_dtype=float_dtype)
+    except ValueError as error:
+        raise CheckpointError(str(error).replace("pass at=PATH", "pass --at PATH")) from error
+    tensors, used = _tensors(found.values), ", ".join(map(str, sorted(found.steps)))
+    _write(tensors, {"steps": used, "weights": weights}, target)
+    count = sum(tensor.size for tensor in tensors.values())
+    source = f"the mean of steps {used}" if average > 1 else f"step {used}"
+    terminal.write(f"Wrote {output}: {count:,} numbers in {len(tensors)} arrays, from {source}.")
+    return 0
