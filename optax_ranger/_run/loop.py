@@ -198,6 +198,12 @@ class Loop:
         training, data = self._training, self._training.data
         if self._is_finished() and self._failure is None:
             training.outcome = "stopped_early" if training.is_stalled_out else "finished"
+            if self._is_lost and data.in_epoch:
+                training.display.say(
+                    f"step {training.step}: the data could not be read further ({data.error!r}). "
+                    "If this last step ends an epoch, only another start counts that epoch.",
+                    logging.WARNING,
+                )
         elif self._must_stop or self.stop_asked or self._failure:
             training.outcome = "stopped"
         elif self._is_lost:

@@ -22,10 +22,11 @@ _MOST_UNDRAINED = 64
 class _Step:
     """What is known of one step, in order: readings of the device, and values on the host."""
 
-    __slots__ = ("entries", "epoch", "logged", "number")
+    __slots__ = ("entries", "epoch", "has_rates", "logged", "number")
 
     def __init__(self, number: int, epoch: int) -> None:
         self.number, self.epoch, self.logged = number, epoch, False
+        self.has_rates = False  # The learning rates were looked at, though they may not have moved.
         self.entries: list[Reading | Row] = []
 
     def is_ready(self) -> bool:
@@ -34,6 +35,10 @@ class _Step:
 
 def _joined(causes: str | None, cause: str) -> str:
     return "+".join(dict.fromkeys([*(causes.split("+") if causes else ()), cause]))
+
+
+def _has_decayed(before: RateValues, after: RateValues) -> bool:
+    return bool(np.any(np.greater(after.decays, before.decays)))
 
 
 class Recorder:
@@ -71,6 +76,7 @@ class Recorder:
         self._has_decay = any(rate.rate_settings.decay for rate in groups.values())
         for name, rate in groups.items():
             self._rates |= Reading("", {name: rate}, {}, self.members).read()[0]
+        self._read_last.clear()
 
     def begin(self, number: int, epoch: int) -> None:
         """Opens a step."""
@@ -100,7 +106,7 @@ class Recorder:
         step = self._step
         assert step is not None
         host, device = split_logged(values, self.members, self._reserved)
-        step.logged = True
+        step.logged, step.has_rates = True, step.has_rates or (bool(device) and state is not None)
         if device:
             self._read(step, "update", {} if state is None else self._unread(state), device)
         if host:
@@ -115,8 +121,10 @@ class Recorder:
     def look(self, state: object, cause: str) -> None:
         """Reads the rates if they matter and may have moved. A decay is put down to `cause`."""
         step = self._step
-        if step is not None and (step.logged or self._has_decay) and (rates := self._unread(state)):
-            self._read(step, cause, rates, {})
+        if step is not None and (step.logged or self._has_decay):
+            step.has_rates = True
+            if rates := self._unread(state):
+                self._read(step, cause, rates, {})
 
     def commit(self) -> None:
         """Closes the open step."""
@@ -170,9 +178,10 @@ class Recorder:
             self._display.show(shown, principal and principal.stalls)
 
     def _row(self, step: _Step, closed: bool) -> Row:
-        row: Row = {"step": step.number, "epoch": step.epoch}
         values: Row = {}
-        decayed: dict[str, object] = {}  # each group's rate after this step's decays so far
+        decays: Row = {}
+        decayed: Row = {}  # each group's rate after this step's decays so far
+        current = self._rates if closed else dict(self._rates)
         for entry in step.entries:
             if isinstance(entry, dict):
                 values |= entry
@@ -180,22 +189,22 @@ class Recorder:
             rates, logged = entry.read()
             values |= logged
             for name, rate in rates.items():
-                if rate.last is not None and name == self._find_rates.principal:
-                    row["learning_rate"] = rate.last
-                if rate.last is not None and name:
-                    row[f"learning_rate/{name}"] = rate.last
-                if not closed:
-                    continue
-                before, self._rates[name] = self._rates.get(name, rate), rate
-                if rate.decays != before.decays and np.any(np.greater(rate.decays, before.decays)):
+                before, current[name] = current.get(name, rate), rate
+                if rate.decays != before.decays and closed and _has_decayed(before, rate):
                     for key in ("decay", f"decay/{name}")[: 1 + bool(name)]:
-                        row[key] = _joined(row.get(key), entry.cause)
+                        decays[key] = _joined(decays.get(key), entry.cause)
                     old = decayed.get(name, before.scale if rate.last is None else rate.last)
                     decayed[name] = np.multiply(old, rate.scale) / np.maximum(before.scale, 1e-300)
                     self._display.tell_decay(
                         step.number, name, entry.cause, rate, old, decayed[name]
                     )
-        return row | values
+        row: Row = {"step": step.number, "epoch": step.epoch}
+        for name, rate in current.items() if step.has_rates else ():
+            if rate.last is not None and name == self._find_rates.principal:
+                row["learning_rate"] = rate.last
+            if rate.last is not None and name:
+                row[f"learning_rate/{name}"] = rate.last
+        return row | decays | values
 
     def _write(self, durable: bool) -> None:
         rows, self._unwritten, self._written_at = self._unwritten, [], time.monotonic()

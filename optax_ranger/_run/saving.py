@@ -92,13 +92,10 @@ class Saver:
         def prune() -> None:
             for old in surplus:
                 self._folder.delete(old)
-
-        def note_duration(_: object) -> None:
             self.longest = max(self.longest, time.monotonic() - began)
 
         processes.on_primary(lambda: self._make_way(step))
         self._saving = writing.start(self._folder, checkpoint, prune)
-        self._saving.add_done_callback(note_duration)
         self._kept, self.last_step = [c for c in known if c.step not in surplus], step
 
     def check(self) -> None:

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import time
 import warnings
 from pathlib import Path
 
@@ -30,14 +31,16 @@ jax.distributed.initialize(
 rows = NamedSharding(Mesh(jax.devices(), ("x",)), PartitionSpec("x"))
 
 
-def train(name, signal_at=None, seed=index):
+def train(name, signal_at=None, seed=index, poison_at=None, **options):
     state = toy.create()
     params = jax.tree.map(lambda p: jax.device_put(np.asarray(p), rows), state.params)
     state = state.replace(params=params, opt_state=orx.init_sharded(state.tx, params))
     # Each process has its own examples, and counts its position in its own way.
     data = toy.batches(seed=seed) if index else list(toy.batches())
-    with orx.Run(root / name, state, data, steps=toy.STEPS, save_every=4) as run:
+    with orx.Run(root / name, state, data, steps=toy.STEPS, save_every=4, **options) as run:
         for batch in run:
+            if run.step == poison_at and index == 1:
+                batch = {name: x * np.nan for name, x in batch.items()}
             batch = jax.make_array_from_process_local_data(rows, batch)
             run.state, loss = toy.step(run.state, batch, run.key)
             run.log(loss=loss)
@@ -48,6 +51,35 @@ def train(name, signal_at=None, seed=index):
     assert not run.state.params["kernel"].is_fully_addressable
     shards = [np.asarray(x.addressable_data(0)).tobytes().hex() for x in jax.tree.leaves(run.state)]
     return {"resumed_from": run.resumed_from, "shards": shards}
+
+
+def rescued(name, **options):
+    """A batch of one process is poisoned in step 7."""
+    return train(name, poison_at=7, rollback=orx.Rollback(4, factor=0.5), keep_every=4, **options)
+
+
+def signalled_in_the_restore():
+    def data(epoch):
+        if index == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return [1, 2]
+
+    with orx.Run(root / "small", 0, lambda epoch: [1, 2], steps=1) as run:
+        list(run)
+    try:
+        with orx.Run(root / "small", 0, data, steps=2) as run:
+            return list(run)
+    except SystemExit as stop:
+        return stop.code
+
+
+def jax_still_sees_a_preemption():
+    os.kill(os.getpid(), signal.SIGTERM)
+    for step in range(600):
+        if multihost_utils.reached_preemption_sync_point(step):
+            return True
+        time.sleep(0.05)
+    return False
 
 
 def failure_of(action):
@@ -64,6 +96,7 @@ try:
         report["local"] = failure_of(
             lambda: orx.save(root / "local", 1, {"own": jnp.ones(2) * index})
         )
+        report["rescued"] = rescued("rescued")
         train("broken", signal_at=5)
     else:
         report["changed"] = failure_of(lambda: train("broken", seed=5))
@@ -73,5 +106,8 @@ try:
         multihost_utils.sync_global_devices("damaged")
         with warnings.catch_warnings(action="ignore"):
             report["fallen back"] = train("broken")
+        report["fork"] = rescued("fork", start_from=root / "rescued" / "4")
+        report["in the restore"] = signalled_in_the_restore()
+        report["JAX's handler"] = jax_still_sees_a_preemption()
 finally:
     (root / f"{phase}-{index}.json").write_text(json.dumps(report))

@@ -7,7 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import optax_ranger as orx
+
+pytestmark = pytest.mark.slow
 
 
 def both(root, phase):
@@ -22,7 +26,7 @@ def both(root, phase):
         for i in range(2)
     ]
     try:
-        codes = [worker.wait(150) for worker in workers]
+        codes = [worker.wait(300) for worker in workers]
     finally:
         for worker in workers:
             worker.kill()
@@ -42,7 +46,12 @@ def test_a_signal_to_one_process_stops_both_and_they_resume_to_the_same_bits(tmp
         assert "data.seed: 1 -> 5" in after["changed"]
         assert after["resumed"] == before["unbroken"] | {"resumed_from": stopped_at}
         assert after["fallen back"] == before["unbroken"] | {"resumed_from": 9}
-    unbroken, broken = (
-        (tmp_path / n / "history.jsonl").read_text() for n in ("unbroken", "broken")
+        assert after["fork"] == before["rescued"] | {"resumed_from": 4}
+        assert (after["in the restore"], after["JAX's handler"]) == (143, True)
+    unbroken, broken, rescued, fork = (
+        (tmp_path / name / "history.jsonl").read_text()
+        for name in ("unbroken", "broken", "rescued", "fork")
     )
     assert (broken, broken.count("\n")) == (unbroken, 12)
+    assert fork == rescued
+    assert [json.loads(line).get("rollback") for line in fork.splitlines()][6:9] == [None, 4, None]

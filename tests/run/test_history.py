@@ -11,6 +11,7 @@ import optax_ranger as orx
 from benchmarks import toy
 from benchmarks.faults import outcome_of
 from optax_ranger._run.probe import Reading
+from tests.run.helpers import Crash, at, crash, stop_at, total
 
 
 def test_rows_hold_what_was_logged_and_validated_as_strict_json(tmp_path):
@@ -50,7 +51,8 @@ def test_nothing_unready_is_read_between_saves(tmp_path, monkeypatch):
     read = Reading.read
     monkeypatch.setattr(Reading, "is_ready", lambda self: False)
     monkeypatch.setattr(Reading, "read", lambda self: reads.append(run.step) or read(self))
-    with orx.Run(tmp_path, toy.create(), toy.batches(), steps=200, save_every=100) as run:
+    options = {"steps": 200, "save_every": 100, "loggers": [len]}
+    with orx.Run(tmp_path, toy.create(), toy.batches(), **options) as run:
         for batch in run:
             run.state, loss = toy.step(run.state, batch, run.key)
             run.log(loss=loss)
@@ -83,3 +85,105 @@ def test_log_names_what_it_cannot_take(scalars, tmp_path):
         for _ in run:
             with pytest.raises((TypeError, ValueError), match=next(iter(scalars))):
                 run.log(**scalars)
+
+
+DAMAGE = {
+    "a later step": (b'"step": 120,', b'"step": 920,'),
+    "an earlier step": (b'"step": 120,', b'"step": 110,'),
+    "the next step": (b'"step": 120,', b'"step": 121,'),
+    "the last step": (b'"step": 310,', b'"step": 910,'),
+    "the syntax": (b'"step": 120,', b'"step": 1\xff0,'),
+}
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_a_damaged_line_costs_no_other_row(kind, tmp_path):
+    others = total(tmp_path, range(999), steps=310).history
+    del others[309 if kind == "the last step" else 119]
+    path = tmp_path / "history.jsonl"
+    path.write_bytes(path.read_bytes().replace(*DAMAGE[kind]))
+    with pytest.warns(UserWarning, match=r"history\.jsonl is damaged"):
+        history = total(tmp_path, range(999), steps=311).history
+    assert [row for row in history if row in others] == others
+    assert history[-1]["step"] == 311
+    assert any(DAMAGE[kind][1] in file.read_bytes() for file in tmp_path.glob("history*"))
+
+
+def test_a_last_row_without_its_line_break_stays(tmp_path):
+    total(tmp_path, range(9), steps=2)
+    path = tmp_path / "history.jsonl"
+    path.write_bytes(path.read_bytes().strip())
+    assert [row["step"] for row in total(tmp_path, range(9), steps=3).history] == [1, 2, 3]
+
+
+def test_rows_are_cut_only_when_their_steps_are_taken_again(tmp_path):
+    total(tmp_path, range(9), steps=2)
+    with pytest.raises(Crash):
+        total(tmp_path, range(9), at(5, crash))
+    before = (tmp_path / "history.jsonl").read_bytes()
+    assert len(total(tmp_path, range(9), steps=2).history) == 2
+    assert (tmp_path / "history.jsonl").read_bytes() == before
+
+
+def test_reading_the_history_in_each_step_parses_and_copies_nothing(tmp_path, monkeypatch):
+    total(tmp_path, range(99), steps=50)
+    lists, parse = set(), json.loads
+
+    def hook(run):
+        assert (run.history[-1]["step"], len(run.history)) == (run.step, run.step)
+        lists.add(id(run.history))
+        monkeypatch.setattr(json, "loads", pytest.fail if run.step < 99 else parse)
+
+    total(tmp_path, range(99), hook, steps=99)
+    assert len(lists) == 1
+
+
+def test_a_history_that_the_user_holds_or_changes_is_their_own(tmp_path):
+    held = []
+
+    def hook(run):
+        run.history.reverse()
+        run.history.pop()
+        held.append(run.history)
+
+    total(tmp_path, range(4), hook, epochs=1)
+    assert [[row["step"] for row in rows] for rows in held] == [
+        [1],
+        [1, 2],
+        [1, 2, 3],
+        [1, 2, 3, 4],
+    ]
+
+
+def test_log_and_validate_record_before_and_after_the_loop(tmp_path):
+    sent = []
+    for limit in (1, 2):
+        state = orx.radam(0.1, lr_decay=orx.LRDecay()).init(jnp.zeros(()))
+        with orx.Run(tmp_path, state, range(9), steps=limit, loggers=[sent.append]) as run:
+            run.log(size={"of": {"model": jnp.int32(limit)}})
+            run.validate({"loss": limit})
+            for _ in run:
+                pass
+            run.validate({"loss": 9})
+        run.log(test=limit)
+    assert run.history == [
+        {"step": 0, "epoch": 1, "size/of/model": 1, "val_loss": 1},
+        {"step": 1, "epoch": 1, "val_loss": 9, "test": 1},
+        {"step": 2, "epoch": 1, "val_loss": 9, "test": 2},
+    ]
+    assert list({row["step"]: row for row in sent}.values()) == run.history
+    assert orx.status(run.state).best == {"loss": math.inf}
+
+
+def test_loggers_get_each_row_and_one_that_raises_costs_no_checkpoint(tmp_path):
+    def broken(row):
+        row.clear()
+        raise ConnectionError
+
+    sent = []
+    with pytest.warns(UserWarning, match="logger broken raised ConnectionError") as told:
+        run = total(tmp_path, range(9), stop_at(3), loggers=[broken, sent.append])
+    assert (sent, len(told), orx.latest_step(tmp_path)) == (run.history, 1, 3)
+    with pytest.raises(UserWarning, match="broken"):
+        total(tmp_path, range(9), stop_at(4), loggers=[broken])
+    assert orx.latest_step(tmp_path) == 4

@@ -80,7 +80,9 @@ class DataPosition:
 
     def _read(self, remember: bool) -> None:
         cursor = self._open()
-        needs_mark = (self._offset == 0 and (self.by_epoch or not cursor.in_memory)) or (
+        # Only a second batch shows that an indexed source has a random generator of its own.
+        is_early = self._offset <= (cursor.end is not None and not cursor.in_memory)
+        needs_mark = (is_early and (self.by_epoch or not cursor.in_memory)) or (
             cursor.has_state and time.monotonic() - self._marked_at > _SECONDS_BETWEEN_MARKS
         )
         self._knows_state = remember or needs_mark or not cursor.has_state

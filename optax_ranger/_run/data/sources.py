@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import itertools
 import sys
 from collections.abc import Iterator, MutableMapping
 from typing import Any
@@ -84,7 +83,8 @@ class Cursor:
 
     def skip(self, count: int) -> int:
         """Passes up to `count` batches, and says how many there were."""
-        return sum(1 for _ in itertools.islice(self._batches, count))
+        # Not by `islice`: it calls `iter`, at which an iterator of the user's may start again.
+        return next((n for n in range(count) if next(self._batches, END) is END), count)
 
     def replay(self, offset: int) -> bool:
         """Seeks again, by skipping, if the last `seek` may have been inexact."""

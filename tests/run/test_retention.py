@@ -1,0 +1,112 @@
+"""Which checkpoints stay, and which is the best."""
+
+import datetime
+import warnings
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import optax_ranger as orx
+from tests.folders import steps_in
+from tests.run.helpers import at, total
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_the_last_finite_checkpoint_is_never_pruned(poison, tmp_path):
+    data = [1, 1, 1, 1, poison, *[1] * 7]
+    options = {"save_every": 2, "keep_last": 2}
+    with pytest.warns(UserWarning, match=r"step 6 is not finite.*start_from=.*4'") as caught:
+        total(tmp_path, data, steps=10, **options)
+    assert (len(caught), steps_in(tmp_path)) == (1, [4, 8, 10])
+    with pytest.warns(UserWarning, match=r"step 10 is not finite.*start_from=.*4'"):
+        total(tmp_path, data, steps=12, **options)
+    assert steps_in(tmp_path) == [4, 10, 12]
+
+
+def test_a_mask_that_always_held_an_infinity_is_no_alarm_until_it_holds_nan(tmp_path):
+    def train(steps, value):
+        with orx.Run(tmp_path, jnp.array([0, -jnp.inf]), [1], steps=steps, keep_last=1) as run:
+            for _ in run:
+                run.state += value
+
+    train(1, 1)
+    train(2, 1)
+    assert steps_in(tmp_path) == [2]
+    with pytest.warns(UserWarning, match="not finite"):
+        train(3, jnp.inf)
+    assert steps_in(tmp_path) == [2, 3]
+
+
+def test_a_state_that_is_not_finite_is_never_the_best(tmp_path):
+    with pytest.warns(UserWarning, match="not finite"):
+        total(tmp_path, [1, np.nan], lambda run: run.validate(-run.step), epochs=1)
+    assert orx.load(tmp_path, step="best") == 1
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "doomed"),
+    [
+        ({"keep_last": None}, {}, r"\[2, 3\]"),
+        ({"keep_last": 4}, {"keep_last": 2}, r"\[2\]"),
+        ({"keep_last": 1, "keep_best": 2}, {"keep_last": 1}, r"\[2\]"),
+    ],
+)
+def test_settings_that_would_prune_more_are_warned_of_first(before, after, doomed, tmp_path):
+    total(tmp_path, range(9), lambda run: run.validate(run.step), steps=4, save_every=1, **before)
+    kept = steps_in(tmp_path)
+    with pytest.raises(UserWarning, match=f"will delete the checkpoints {doomed}"):
+        total(tmp_path, range(9), pytest.fail, steps=6, **after)
+    assert steps_in(tmp_path) == kept
+
+
+def test_a_permanent_checkpoint_outlives_any_later_setting(tmp_path):
+    def ask(run):
+        return run.step in (1, 2) and run.save(keep=run.step == 1)
+
+    total(tmp_path, range(9), ask, steps=4, keep_every=3, keep_last=2)
+    assert steps_in(tmp_path) == [1, 3, 4]
+    run = total(tmp_path, range(9), steps=7, keep_last=1, keep_best=0)
+    assert steps_in(tmp_path) == [1, 3, 7]
+    with pytest.raises(RuntimeError, match="belongs to a step"):
+        run.save()
+
+
+def test_load_sees_the_best_whose_save_is_still_under_way(tmp_path):
+    seen = []
+
+    def hook(run):
+        if run.step > 1:
+            seen.append((orx.load(tmp_path, step="best"), orx.latest_step(tmp_path)))
+        run.validate(-run.step)
+
+    total(tmp_path, [1] * 3, hook, epochs=1)
+    assert seen == [(1, 1), (2, 2)]
+
+
+def test_a_warning_that_is_an_error_comes_after_the_save(tmp_path):
+    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match="no 'loss'"):
+        total(tmp_path, range(3), at(1, lambda run: run.validate({"a": 1})), save_every=1)
+    assert steps_in(tmp_path) == [1]
+
+
+def test_the_time_limit_allows_for_the_longest_step_and_save(tmp_path, monkeypatch):
+    now = [0.0]
+    fake = type("time", (), {"monotonic": staticmethod(lambda: now[0])})
+    for module in ("clock", "saving", "training"):
+        monkeypatch.setattr(f"optax_ranger._run.{module}.time", fake)
+    draft = orx._checkpoint.writing.draft
+
+    def slow_draft(*args, **kwargs):
+        now[0] += 20
+        return draft(*args, **kwargs)
+
+    def take_time(run):
+        orx.latest_step(tmp_path)  # which waits for the save under way
+        now[0] += 25 if run.step == 2 else 10
+        return run.step == 1 and run.save()
+
+    monkeypatch.setattr("optax_ranger._checkpoint.writing.draft", slow_draft)
+    run = total(tmp_path, range(99), take_time, time_limit=datetime.timedelta(seconds=130))
+    # Step n ends at 35 + 10n seconds. After step 5, a step of 25 and a save of 20 no longer fit.
+    assert (run.outcome, run.step, steps_in(tmp_path), now[0]) == ("stopped", 5, [1, 5], 105)
