@@ -11,6 +11,8 @@ nav:
   - data.md
   - Clusters: clusters.md
   - Divergence: divergence.md
+  - Monitoring: monitoring.md
+  - Weights: weights.md
   - troubleshooting.md
   - Migrating: migrating.md
   - performance.md

@@ -1,0 +1,55 @@
+"""What `skip_spikes` and `with_diagnostics` cost beside the bare optimizer step.
+
+    python -m benchmarks.monitoring
+
+It prints the table of docs/monitoring.md.
+"""
+
+import argparse
+
+import jax
+import optax
+
+import optax_ranger as orx
+from benchmarks import steps, timing, transformer
+
+WRAPPERS = {
+    "bare": lambda tx: tx,
+    "`skip_spikes`": orx.skip_spikes,
+    "`with_diagnostics`": orx.with_diagnostics,
+    "`optax.apply_if_finite`": lambda tx: optax.apply_if_finite(tx, 10),
+}
+
+
+def _compiled(tx, params, grads):
+    def step(state, grads):
+        updates, opt_state = tx.update(grads, state[1], state[0])
+        return optax.apply_updates(state[0], updates), opt_state
+
+    own = jax.tree.map(jax.numpy.copy, params)
+    return timing.Compiled(step, (own, tx.init(own)), grads)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--tree", choices=transformer.SIZES, default="30M")
+    parser.add_argument(
+        "--optimizers", nargs="+", choices=steps.TRAFFIC, default=["ranger", "lamb"]
+    )
+    arguments = parser.parse_args()
+    params, grads = (transformer.parameters(arguments.tree, seed) for seed in (0, 1))
+    weights = sum(leaf.nbytes for leaf in jax.tree.leaves(params))
+    print("| Optimizer | Wrapper | Time over the bare step's | Temporary memory over the weights |")
+    print("|---|---|---|---|")
+    for name in arguments.optimizers:
+        compiled = {k: _compiled(f(steps.ours(name)), params, grads) for k, f in WRAPPERS.items()}
+        seconds = timing.interleaved(compiled, steps.SYNC_PERIOD, 9)
+        for wrapper, step in compiled.items():
+            ratio = "{:.2f} ({:.2f}–{:.2f})".format(
+                *timing.ratio(seconds[wrapper], seconds["bare"])
+            )
+            print(f"| `{name}` | {wrapper} | {ratio} | {step.scratch_bytes / weights:.3f} |")
+
+
+if __name__ == "__main__":
+    main()
