@@ -157,10 +157,10 @@ def step_if(
 class Step:
     """An optimizer's step whose updates can be read twice without being stored.
 
-    XLA's CPU backend stores an update that has two readers, such as `apply_updates` and a norm,
-    and copies a parameter that is read beside the kernel that replaces it. So on a CPU the last
+    On a CPU or a GPU, XLA stores an update that has two readers, such as `apply_updates` and a
+    norm, or copies a parameter that is read beside the kernel that replaces it. So there the last
     elementwise operations run once for each reader, and wait for a scalar `after`, which must not
-    be negative. Other backends read an array once for both uses, and see no change.
+    be negative. A TPU reads an array once for both uses, and sees no change.
 
     Attributes:
         state: The new state.
@@ -175,7 +175,10 @@ class Step:
     def updates(self, after: jax.Array) -> optax.Updates:
         """The updates, computed so that XLA cannot tell that two calls give the same."""
         never = jax.lax.platform_dependent(
-            after, cpu=lambda x: x < 0, default=lambda x: jnp.zeros_like(x, bool)
+            after,
+            cpu=lambda x: x < 0,
+            cuda=lambda x: x < 0,
+            default=lambda x: jnp.zeros_like(x, bool),
         )
 
         @functools.cache

@@ -81,8 +81,8 @@ def skip_spikes(
     skipped steps.
 
     Args:
-        tx: The whole optimizer, including any gradient clipping, which would hide the spikes if it
-            came first.
+        tx: The whole optimizer. That includes gradient clipping, which would otherwise hide the
+            spikes, and `optax.MultiSteps`, which would otherwise keep a NaN in its accumulator.
         window: How many accepted steps make up the recent level.
         sigmas: How many standard deviations above that level a spike begins.
         max_consecutive: After this many finite spikes in a row, the new level is taken as real:
