@@ -81,8 +81,12 @@ def _checkpoint_child(who, action, folder):
     state = {f"w{i}": noise * (1 + i / 7) for i in range(60)}
     jax.block_until_ready(state)
     start = time.perf_counter()
-    if who == "ours":
-        state = orx.save(folder, 1, state) if action == "save" else orx.load(folder, state)
+    if who == "ours" and action == "save":
+        with orx.Run(folder, {"w": 0.0}, [1], steps=1) as run:  # A run's save has the most checks.
+            for _ in run:
+                run.state = state
+    elif who == "ours":
+        state = orx.load(folder, state)
     else:
         with ocp.StandardCheckpointer() as checkpointer:
             method = checkpointer.save if action == "save" else checkpointer.restore
@@ -92,7 +96,7 @@ def _checkpoint_child(who, action, folder):
 
 
 def checkpoints():
-    """Time and peak memory of `save` and `load`, as ratios to plain Orbax's."""
+    """Time and peak memory of a run's save and of `load`, as ratios to plain Orbax's."""
     runs = {}
     for _, who in itertools.product(range(_ROUNDS), ("ours", "orbax")):
         with tempfile.TemporaryDirectory() as folder:

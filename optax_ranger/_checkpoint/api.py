@@ -29,7 +29,7 @@ class Owner(Protocol):
 owners: weakref.WeakValueDictionary[str, Owner] = weakref.WeakValueDictionary()
 
 
-def as_scores(metrics: object, monitor: StallMonitor | None, members: tuple[int, ...]) -> Scores:
+def as_scores(metrics: Any, monitor: StallMonitor | None, members: tuple[int, ...]) -> Scores:
     """Each metric as a float, or an array with one for each member. One number is the ranked."""
     monitor = monitor or StallMonitor()
     if not isinstance(metrics, Mapping):

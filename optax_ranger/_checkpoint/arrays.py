@@ -81,7 +81,8 @@ def sharding_to_read(entry: Entry, like: object) -> jax.sharding.Sharding | None
 def on_its_device(entry: Entry, array: Array, like: object) -> Array:
     """A JAX leaf that was read into NumPy, moved to its device, where it is quickest to verify."""
     is_due = entry["kind"] == "array" and like is not None and isinstance(array, np.ndarray)
-    return jax.device_put(array, placement(like)) if is_due else array
+    placed: Array = jax.device_put(array, placement(like)) if is_due else array
+    return placed
 
 
 @jax.jit

@@ -50,19 +50,6 @@ def of_state(lines: Iterable[str]) -> list[Difference]:
     return [Difference("state", line) for line in lines]
 
 
-def structure(saved, entries, nodes):  # type: ignore[no-untyped-def]
-    from optax_ranger._state import layout
-
-    lines = [(k, f"{n} -> {nodes[k]}") for k, n in saved["nodes"].items() if nodes.get(k, n) != n]
-    for key in {**saved["leaves"], **entries}:
-        old, new = saved["leaves"].get(key), entries.get(key)
-        if old is None or new is None or not layout.fits(old, new):
-            lines.append(
-                (key, " -> ".join(layout.summary(e) if e else "(absent)" for e in (old, new)))
-            )
-    return of_state(f"state {layout.show(key)}: {change}" for key, change in lines)
-
-
 def listing(differences: list[Difference]) -> str:
     """One indented line each. A long run about the state is cut, so that the rest is seen."""
     about_state = [line for name, line in differences if name == "state"]

@@ -18,10 +18,10 @@ def is_local(path: epath.Path) -> bool:
 
 def _gcsfs(path: epath.Path) -> Any:
     """The gcsfs behind `path`. None on a disk, and where epath goes through TensorFlow."""
-    if is_local(path) or not hasattr(path._backend, "fs"):  # type: ignore[attr-defined]
+    if is_local(path) or not hasattr(path._backend, "fs"):
         return None
     try:
-        return path._backend.fs(path)  # type: ignore[attr-defined]
+        return path._backend.fs(path)
     except ImportError as error:
         raise CheckpointError(
             f"{path} is in a bucket, which needs gcsfs. Install optax-ranger with its extra [gcs]."
@@ -53,7 +53,7 @@ def names(path: epath.Path) -> set[str]:
 def read(path: epath.Path) -> bytes:
     """A file's content; nothing if it is missing."""
     try:
-        return path.read_bytes()
+        return bytes(path.read_bytes())
     except FileNotFoundError:
         return b""
 

@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-_JAX_SCALAR = type(jnp.float32)
+_JAX_SCALAR: type = type(jnp.float32)
 
 
 def settings(value: Any, name: str) -> Any:
@@ -39,7 +39,9 @@ def settings(value: Any, name: str) -> Any:
         return sorted(items, key=repr) if isinstance(value, Set) else items
     if isinstance(value, os.PathLike | datetime.timedelta | datetime.date | np.dtype):
         return str(value)
-    if isinstance(value, type) and (issubclass(value, np.generic) or type(value) is _JAX_SCALAR):
+    if isinstance(value, type) and (
+        issubclass(value, np.generic) or isinstance(value, _JAX_SCALAR)
+    ):
         return jnp.dtype(value).name
     if callable(value) and hasattr(value, "__name__"):
         return _function(value, name)

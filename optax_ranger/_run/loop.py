@@ -33,12 +33,20 @@ class Loop:
         self._must_stop = self._is_spent = self._is_lost = False
         self._failure: BaseException | None = None
 
+    def open(self) -> None:
+        """Takes the folder over, and restores what it or `start_from` holds."""
+        self.opening.open()
+        api.owners[self._training.options.folder.identity] = self
+        self._clock.vote()
+
     def will_save(self, step: int) -> bool:
         """Whether it is already certain that the run saves `step`."""
         training, options = self._training, self._training.options
         if step != training.step or not self.in_step:
             is_planned = step == options.steps or options.counted_save(step)
-            return step == training.saver.last_step or (step > training.step and is_planned)
+            is_start = step == training.step == 0 and options.rollback is not None
+            is_saved = step == training.saver.last_step
+            return is_saved or is_start or (step > training.step and is_planned)
         ends_epoch = training.data.epoch == options.epochs and training.data.last_in_epoch()
         return self._is_planned() or step == options.steps or self.stop_asked or ends_epoch
 
@@ -47,7 +55,6 @@ class Loop:
         training, data, recorder = self._training, self._training.data, self._training.recorder
         self.has_begun = True
         self._signals.install()
-        api.owners[training.options.folder.identity] = self
         try:
             self._begin(is_wrapped(sys._getframe().f_back, opener))
             while training.outcome is None:
@@ -268,6 +275,11 @@ class Loop:
         save = self._is_planned() or self.stop_asked or self._is_finished()
         is_due, self._must_stop = self._clock.tick(save, training.saver.time_to_save)
         save = save or is_due or self._must_stop
+        if not (save or validated) and training.data.goes_on():  # Most steps end here.
+            recorder.commit()
+            training.display.advance()
+            checks.follow(training.state)
+            return training.notes.tell()
         self._pass_epoch_end(save)
         self._look_ahead(save or self._is_finished())
         if self._is_alone and self._signals.received:  # It came while the data was being read.

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from types import FrameType
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from optax_ranger._checkpoint import checksum
@@ -30,7 +31,7 @@ def _leaves(state: object) -> list[object]:
 def _has_weights(state: object) -> bool:
     nodes = jax.tree.leaves(trees.as_pytree(state), lambda node: schema.of(node) is not None)
     arrays = (node for node in nodes if isinstance(node, jax.Array | np.ndarray))
-    return any(jax.dtypes.issubdtype(array.dtype, np.inexact) for array in arrays)
+    return any(jnp.issubdtype(array.dtype, np.inexact) for array in arrays)
 
 
 class _Snapshot:
@@ -56,7 +57,8 @@ class _Snapshot:
 def _plain(value: object) -> object:
     """A number, a string, a NumPy array or a collection of those, in a form to compare."""
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
-        return value.item() if value.size == 1 else f"an array with checksum {checksum.of(value)}"
+        array = np.asarray(value)
+        return array.item() if array.size == 1 else f"an array with checksum {checksum.of(array)}"
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -106,7 +108,7 @@ class LoopChecks:
         self._end: _Snapshot | None = None
         self._attributes = dict(_unstored(state))
         self._tokens = _token_counts(state)  # empty once they are known to be counted
-        self.follow(state)
+        self._holder: object = state if self._tokens else None
         self._idle_steps, self._knows_modes = 0, False
         self.is_watching = True
 
@@ -147,7 +149,7 @@ class LoopChecks:
 
     def follow(self, state: object) -> None:
         """Takes note of a state that `Run` itself has made."""
-        self._holder: object = state if self._tokens else None
+        self._holder = state if self._tokens else None
 
     def _warn_of_prefetch(self) -> None:
         self._notes.add(

@@ -76,6 +76,8 @@ class Opening:
             )
         training.saver.take_stock()
         self._read_history(found)
+        # After a fallback, the older record may name checkpoints that have been pruned since.
+        training.stretches.good = [good for good in training.stretches.good if good.step in steps]
         if found.is_carried_over():
             training.stretches.good = []  # They hold another structure. The next step takes over.
         elif found.saved["run"] and not found.saved["run"].get("finite", True):
@@ -122,7 +124,8 @@ class Opening:
         self._check_writable()
 
         def copy_history() -> int | None:
-            rows = [row for row in History(folder).rows() if row["step"] <= training.step]
+            earlier = (row for row in History(folder).rows() if row["step"] <= training.step)
+            rows = [{"step": row["step"]} | row for row in earlier]
             training.history.note_start(0)
             training.history.cut_back(-1)
             training.history.append(rows, durable=True)

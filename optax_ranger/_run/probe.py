@@ -3,7 +3,7 @@
 import math
 import numbers
 import operator
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ranger._core.leaves import widest_float
-from optax_ranger._core.trees import is_variable, unwrap
+from optax_ranger._core.trees import unwrap
 from optax_ranger._rate import locate, monitor
 from optax_ranger._rate.state import RateSettings, RateState
 
@@ -22,14 +22,28 @@ Number = Any  # a Python number, or a list with one for each member
 class RateValues(NamedTuple):
     """One learning-rate state, on the host."""
 
+    settings: RateSettings
     last: Number | None
-    scale: Number = 1.0
-    decays: Number = 0
-    stalls: Number | None = None
+    counters: list[Number]  # with a decay: its scale, its count, and the stalls of each metric
+
+    @property
+    def scale(self) -> Number:
+        """The product of the decays."""
+        return self.counters[0] if self.counters else 1.0
+
+    @property
+    def stalls(self) -> Number | None:
+        """The combined stall count, if there is a monitor."""
+        watcher = self.settings.monitor
+        return monitor.combined(watcher, self.counters[2:]) if watcher else None
+
+    def has_decayed_since(self, before: "RateValues") -> bool:
+        """Whether any member has."""
+        return bool(np.any(np.greater(self.counters[1:2], before.counters[1:2])))
 
 
 @jax.jit
-def _copy(floats: list[jax.Array], others: list[jax.Array]) -> tuple[jax.Array, ...]:
+def _copy(floats: list[jax.Array], *others: jax.Array) -> tuple[jax.Array, ...]:
     """The floats as one vector, since each output costs microseconds; then the rest, exactly."""
     parts = [jnp.ravel(x).astype(widest_float()) for x in floats]
     return jnp.concatenate(parts) if parts else jnp.zeros(0), *map(jnp.copy, others)
@@ -43,20 +57,7 @@ def _rate_scalars(state: RateState) -> list[jax.Array]:
         if decay.monitor is not None and state.monitor_state is not None:
             counts = state.monitor_state.stall_counts
             scalars += [counts[name] for name, _ in decay.monitor.metrics]
-    return list(map(unwrap, scalars)) if is_variable(state.decay_scale) else scalars
-
-
-def _rate_values(settings: RateSettings, knows_rate: bool, values: Iterator[Number]) -> RateValues:
-    """The inverse of `_rate_scalars`."""
-    last = next(values) if knows_rate else None
-    if settings.decay is None:
-        return RateValues(last)
-    scale, decays, watcher = next(values), next(values), settings.decay.monitor
-    if watcher is None:
-        return RateValues(last, scale, decays)
-    return RateValues(
-        last, scale, decays, monitor.combined(watcher, [next(values) for _ in watcher.metrics])
-    )
+    return scalars if isinstance(state.decay_scale, jax.Array) else list(map(unwrap, scalars))
 
 
 class Reading:
@@ -68,16 +69,19 @@ class Reading:
         self, cause: str, rates: Groups, logged: Mapping[str, jax.Array], members: tuple[int, ...]
     ) -> None:
         self.cause = cause
-        self._rates, floats = [], []
-        for name, rate in rates.items():
-            self._rates.append((name, rate.rate_settings, rate.last_rate is not None))
-            floats += _rate_scalars(rate)
+        self._rates: list[tuple[str, RateSettings, bool, int]] = []
         self._floats: list[str] = []
         self._others: list[str] = []
+        floats: list[jax.Array] = []
+        others = []
+        for name, rate in rates.items():
+            floats += _rate_scalars(rate)
+            self._rates.append((name, rate.rate_settings, rate.last_rate is not None, len(floats)))
         for name, value in logged.items():
-            (self._others if value.dtype.kind in "biu" else self._floats).append(name)
-        floats += map(logged.__getitem__, self._floats)
-        self._arrays = _copy(floats, [logged[name] for name in self._others])
+            is_float = value.dtype.kind not in "biu"
+            (self._floats if is_float else self._others).append(name)
+            (floats if is_float else others).append(value)
+        self._arrays = _copy(floats, *others)
         self._shapes = [np.shape(x) for x in floats] if members else None
 
     def is_ready(self) -> bool:
@@ -87,42 +91,42 @@ class Reading:
     def read(self) -> tuple[dict[str, RateValues], dict[str, Number]]:
         """The learning-rate states by group, and what was logged."""
         vector = np.asarray(self._arrays[0])
-        values = _split(vector, self._shapes) if self._shapes else iter(vector.tolist())
-        rates = {name: _rate_values(*kind, values) for name, *kind in self._rates}  # type: ignore[arg-type]
-        logged = dict(zip(self._floats, values, strict=True))
-        for name, array in zip(self._others, self._arrays[1:], strict=True):
-            logged[name] = np.asarray(array).tolist()
+        values = _split(vector, self._shapes) if self._shapes else vector.tolist()
+        rates, start = {}, 0
+        for name, settings, knows_rate, end in self._rates:
+            last = values[start] if knows_rate else None
+            rates[name], start = RateValues(settings, last, values[start + knows_rate : end]), end
+        logged = dict(zip(self._floats, values[start:], strict=True))
+        for index, name in enumerate(self._others, 1):
+            logged[name] = np.asarray(self._arrays[index]).tolist()
         return rates, logged
 
 
-def _split(vector: np.ndarray, shapes: list[tuple[int, ...]]) -> Iterator[Number]:
+def _split(vector: np.ndarray, shapes: list[tuple[int, ...]]) -> list[Number]:
     ends = np.cumsum(list(map(math.prod, shapes)))
     parts = zip(np.split(vector, ends[:-1]), shapes, strict=True)
-    return (part.reshape(shape).tolist() for part, shape in parts)
-
-
-def _flat(values: Mapping[Any, object], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if not isinstance(value, jax.Array) and isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{name}/")
-        else:
-            yield f"{prefix}{name}", value
+    return [part.reshape(shape).tolist() for part, shape in parts]
 
 
 def split_logged(
-    values: Mapping[str, object], members: tuple[int, ...], reserved: Collection[str]
+    values: Mapping[str, Any], members: tuple[int, ...], reserved: Collection[str]
 ) -> tuple[dict[str, Number], dict[str, jax.Array]]:
     """What is on the host already, and what is on a device, with nested names joined by "/"."""
-    host, device = {}, {}
-    for name, value in _flat(values):
+    host: dict[str, Number] = {}
+    device: dict[str, jax.Array] = {}
+    for name, value in values.items():
         if name in reserved:
             raise ValueError(f"log cannot take {name!r}, which the history has already.")
-        if (shape := getattr(value, "shape", ())) not in ((), members):
+        is_on_device = isinstance(value, jax.Array)
+        if not is_on_device and isinstance(value, Mapping):
+            nested = split_logged({f"{name}/{k}": v for k, v in value.items()}, members, reserved)
+            host, device = host | nested[0], device | nested[1]
+        elif (shape := getattr(value, "shape", ())) and shape != members:
             each = f" or one for each member, of shape {members}," if members else ""
             raise ValueError(
                 f"log takes scalars,{each} and {name} has shape {shape}: take its mean."
             )
-        if isinstance(value, jax.Array) and value.dtype.kind != "c":
+        elif is_on_device and value.dtype.kind != "c":
             device[name] = value
         elif isinstance(value, np.generic | np.ndarray) and np.can_cast(value.dtype, np.float64):
             host[name] = value.tolist()

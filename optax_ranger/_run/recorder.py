@@ -37,10 +37,6 @@ def _joined(causes: str | None, cause: str) -> str:
     return "+".join(dict.fromkeys([*(causes.split("+") if causes else ()), cause]))
 
 
-def _has_decayed(before: RateValues, after: RateValues) -> bool:
-    return bool(np.any(np.greater(after.decays, before.decays)))
-
-
 class Recorder:
     """Keeps the history and tells of decays. It waits for the device only when flushed.
 
@@ -86,10 +82,14 @@ class Recorder:
         """The learning-rate states, but for those that are the very ones last read."""
         unread = {}
         for name, rate in self._find_rates(state).items():
-            version: tuple[object, ...] = (rate,)
-            if is_variable(rate.decay_count):  # NNX changes the same state in place.
-                version = unwrap(rate.progress.updates_done), unwrap(rate.decay_count)
             last = self._read_last.get(name)
+            if last is rate:
+                continue
+            if not is_variable(rate.decay_count):
+                self._read_last[name] = unread[name] = rate
+                continue
+            # NNX changes the same state in place.
+            version = unwrap(rate.progress.updates_done), unwrap(rate.decay_count)
             if last is None or not all(map(operator.is_, version, last)):
                 self._read_last[name], unread[name] = version, rate
         return unread
@@ -190,10 +190,10 @@ class Recorder:
             values |= logged
             for name, rate in rates.items():
                 before, current[name] = current.get(name, rate), rate
-                if rate.decays != before.decays and closed and _has_decayed(before, rate):
+                if rate.counters != before.counters and closed and rate.has_decayed_since(before):
                     for key in ("decay", f"decay/{name}")[: 1 + bool(name)]:
                         decays[key] = _joined(decays.get(key), entry.cause)
-                    old = decayed.get(name, before.scale if rate.last is None else rate.last)
+                    old = decayed.setdefault(name, before.scale if rate.last is None else rate.last)
                     decayed[name] = np.multiply(old, rate.scale) / np.maximum(before.scale, 1e-300)
                     self._display.tell_decay(
                         step.number, name, entry.cause, rate, old, decayed[name]

@@ -177,7 +177,9 @@ class Stretches:
 
     def saved(self) -> Settings | None:
         """This object's part of a checkpoint, but for `discarded`."""
-        return self.settings and {
+        if self.settings is None:
+            return None
+        return {
             "metric": self.settings.metric,
             "good": [[step, epoch, list(usual)] for step, epoch, usual in self.good],
             "failures": self.failures,

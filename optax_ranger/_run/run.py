@@ -132,14 +132,12 @@ class Run:
         self._keys, self._is_used = Keys(options.seed), False
         self._hold_signals()
         try:
-            self._loop.opening.open()
-            clock.vote()
+            self._loop.open()
             signals.uninstall()
             self._loop.report()  # No step was taken, so there is nothing to save first.
-        except BaseException:
-            signals.uninstall()
+        except BaseException as error:
             self._loop.opening.lock.release(leave_no_trace=True)
-            position.close()
+            self._loop.close(error)
             raise
 
     def _hold_signals(self) -> None:

@@ -13,7 +13,8 @@ from typing import NamedTuple, TypeVar
 
 import jax
 
-Argument, Result = TypeVar("Argument"), TypeVar("Result")
+Argument = TypeVar("Argument")
+Result = TypeVar("Result")
 Handler = Callable[[int, FrameType | None], object] | int | None
 
 _SECONDS_OF_PATIENCE = 2.0

@@ -45,7 +45,7 @@ class Validation:
             )
 
     def _fresh_counts(self) -> monitoring.MonitorState | None:
-        return self._own and monitoring.init(self._own, self._members)
+        return monitoring.init(self._own, self._members) if self._own else None
 
     def scores(self, metrics: object) -> Scores:
         """The numbers in `metrics`, checked."""

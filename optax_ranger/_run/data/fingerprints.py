@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from optax_ranger._checkpoint import checksum
@@ -27,7 +28,7 @@ def _attributes(leaf: object) -> dict[str, object]:
 
 def _of_leaf(leaf: Any, version: int, depth: int) -> object:
     if isinstance(leaf, jax.Array):
-        if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             leaf = jax.random.key_data(leaf)
         # Each process looks at its own data, at times of its own, and so never waits for another.
         is_local = leaf.is_fully_addressable or version == 1

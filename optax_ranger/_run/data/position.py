@@ -1,7 +1,7 @@
 """The batches of a run, cut into epochs, with a position that can be saved."""
 
 import time
-from typing import Any
+from typing import Any, cast
 
 from optax_ranger._checkpoint import compare
 from optax_ranger._checkpoint.compare import Difference
@@ -136,6 +136,13 @@ class DataPosition:
         """Whether the batch last taken ended its epoch. This may `fetch`."""
         return self._is_cut() or not (self._cycles or self.fetch(remember))
 
+    def goes_on(self) -> bool:
+        """Fetches, and says whether the epoch simply has another batch, with no signal pending."""
+        try:
+            return not self._is_cut() and self.fetch(False) and not self._signals.received
+        except SourceLost:
+            return False
+
     def last_in_epoch(self) -> bool:
         """As `epoch_is_over`, but it fetches only if it must, and guesses if the source is lost."""
         if self._is_cut() or self._cycles:
@@ -196,7 +203,7 @@ class DataPosition:
         is_known = here["next_batch"] is not None and self._knows_state
         if is_known and self.is_doubted:
             is_known = is_final and self._is_followed()
-        position: Position = {**here, "lap_length": self._lap_length}
+        position = cast(Position, {**here, "lap_length": self._lap_length})
         if is_known and self._cursor and self._cursor.has_state and here["next_batch"] != "none":
             self._set_mark(here)
         if not is_known:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import sys
 from collections.abc import Iterator, MutableMapping
 from typing import Any
@@ -38,12 +39,13 @@ def _has(value: object, *methods: str) -> bool:
     return all(hasattr(value, method) for method in methods)
 
 
-def _is_container(leaf: object) -> bool:
-    return isinstance(leaf, MutableMapping) or dataclasses.is_dataclass(type(leaf))
+@functools.cache
+def _may_hold_buffer(kind: type) -> bool:
+    return issubclass(kind, np.ndarray | MutableMapping) or dataclasses.is_dataclass(kind)
 
 
 def _own_leaf(leaf: Any) -> object:
-    if not _is_container(leaf):
+    if isinstance(leaf, np.ndarray) or not _may_hold_buffer(type(leaf)):
         return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
     new = copy.copy(leaf)
     if isinstance(leaf, MutableMapping):
@@ -56,7 +58,7 @@ def _own_leaf(leaf: Any) -> object:
 
 def _owned(batch: object) -> object:
     """`batch` with NumPy buffers of its own: JAX may be reading one when the loader refills it."""
-    if any(isinstance(x, np.ndarray) or _is_container(x) for x in jax.tree.leaves(batch)):
+    if any(map(_may_hold_buffer, map(type, jax.tree_util.tree_leaves(batch)))):
         return jax.tree.map(_own_leaf, batch)
     return batch
 
@@ -111,7 +113,7 @@ class _OverBatches(Cursor):
 
     def __init__(self, source: Batches, lap: int) -> None:
         super().__init__(source, iter(()))
-        self._from = lambda offset: source._from(lap, offset)
+        self._from = functools.partial(source._from, lap)
         self.settings = source._settings()
         self.stride, self.end = self.settings["batch_size"], source._starts(0).stop
 
