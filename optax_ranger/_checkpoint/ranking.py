@@ -26,8 +26,13 @@ class Candidate(NamedTuple):
         return cls(saved["step"], saved["metrics"], finite, saved.get("permanent", False))
 
     def is_sound(self, discarded: Stretches) -> bool:
-        """Whether its state is finite, and no rollback has discarded its step."""
-        return self.finite and not any(after < self.step <= last for after, last in discarded)
+        """Whether its state is finite, and no rollback has discarded its step.
+
+        In a sweep, a member that has diverged shows in its own score, and spoils no other's.
+        """
+        by_member = any(isinstance(score, list) for score in (self.metrics or {}).values())
+        is_discarded = any(after < self.step <= last for after, last in discarded)
+        return (self.finite or by_member) and not is_discarded
 
 
 def ranked_by(monitor: StallMonitor | None) -> list[str]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from optax_ranger._checkpoint import compare, environment, plain
 from optax_ranger._checkpoint.manifest import Manifest, Settings
-from optax_ranger._core import trees
+from optax_ranger._core import schema, trees
 from optax_ranger._rate import locate
 from optax_ranger._run.options import Options
 from optax_ranger._state import differences, layout
@@ -82,17 +82,35 @@ def of_environment(saved: Manifest, template: dict[str, trees.Leaf]) -> list[str
     ]
 
 
-def of_injected(constants: dict[str, np.ndarray], restored: object) -> list[str]:
-    """A warning if the checkpoint has overridden what the code gave to `inject_hyperparams`."""
-    leaves = layout.leaves(restored) if constants else {}
-    lines = [
-        f"{layout.path_of(key)[-1]} is {np.asarray(leaves[key])!s}, not the code's {value!s}"
-        for key, value in constants.items()
-        if not np.array_equal(leaves[key], value)
-    ]
-    if not lines:
-        return []
-    return [
-        f"inject_hyperparams keeps its values in the state, so the saved ones win: "
-        f"{'; '.join(lines)}. Set them in run.state, or name them in static_args."
-    ]
+def settings_in(state: object) -> dict[str, np.ndarray]:
+    """By key, the leaves that come from the code: injected constants, and Equinox's numbers."""
+    numbers = {k: x for k, x in layout.leaves(state).items() if type(x) in (bool, int, float)}
+    modules = {
+        path
+        for path, node in (trees.walk(state) if numbers else ())
+        if any(schema.name_of(kind) == "equinox.Module" for kind in type(node).__mro__)
+    }
+    found = {k: np.array(x) for k, x in numbers.items() if k and layout.path_of(k)[:-1] in modules}
+    return found | differences.injected_constants(state)
+
+
+def of_settings(fresh: dict[str, np.ndarray], restored: object) -> list[str]:
+    """A warning if the checkpoint has overridden one of `settings_in` the fresh state."""
+    leaves = layout.leaves(restored) if fresh else {}
+    injected = differences.injected_constants(restored) if fresh else {}
+    lines: dict[bool, list[str]] = {True: [], False: []}
+    for key, value in fresh.items():
+        # A number that a step has turned into an array is progress.
+        is_setting = key in injected or not isinstance(leaves[key], jax.Array)
+        if is_setting and not np.array_equal(leaves[key], value):
+            name = layout.path_of(key)[-1] if key in injected else layout.show(key)
+            lines[key in injected].append(
+                f"{name} is {np.asarray(leaves[key])!s}, not the code's {value!s}"
+            )
+    told = {
+        True: "inject_hyperparams keeps its values in the state, so the saved ones win: {}. Set "
+        "them in run.state, or name them in static_args.",
+        False: "Equinox keeps a module's numbers in the state, so the saved ones win: {}. Set "
+        "them in run.state with eqx.tree_at.",
+    }
+    return [told[kind].format("; ".join(found)) for kind, found in lines.items() if found]

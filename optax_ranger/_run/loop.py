@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import jax
 
 from optax_ranger._checkpoint import api, processes
+from optax_ranger._checkpoint.ranking import Candidate
 from optax_ranger._run.clock import Clock
 from optax_ranger._run.data.position import SourceLost
 from optax_ranger._run.mistakes import LoopChecks, is_wrapped
@@ -307,7 +308,7 @@ class Loop:
     def _tell_validation(self) -> None:
         training, step = self._training, self._training.step
         training.recorder.drain(wait=True)
-        best = training.saver.best(training.stretches.verdicts(), step, training.metrics)
+        best = training.saver.best(training.stretches.verdicts(), Candidate(step, training.metrics))
         if best and best["step"] == step:
             name = training.validation.ranked_by[0]
             training.display.say(f"step {step}: new best {name} {best['value']:.6g}")

@@ -84,7 +84,7 @@ class Restorer:
 
     def _attempt(self, folder: Folder, step: int, like: PyTree) -> Restored:
         saved = processes.together(lambda: folder.manifest(step))
-        template, constants = layout.leaves(like), differences.injected_constants(like)
+        template, constants = layout.leaves(like), changes.settings_in(like)
         found = self._compare_settings(saved, like)
         plan = Plan(saved, like) if _needs_carrying(found) else None
         # Damage must show before the data is moved, since some iterators cannot go back.
@@ -95,7 +95,7 @@ class Restorer:
         processes.together(lambda: self._raise_unless_allowed(folder / step, found))
         state, fresh = plan.carry(leaves) if plan else (layout.rebuild(like, leaves), [])
         warnings += changes.of_arguments(saved, self.arguments)
-        warnings += changes.of_environment(saved, template) + changes.of_injected(constants, state)
+        warnings += changes.of_environment(saved, template) + changes.of_settings(constants, state)
         # A change that only one process has seen concerns them all.
         everywhere = {Difference(*d): None for own in processes.gather(found) for d in own}
         return Restored(state, saved, list(everywhere), fresh, warnings, {})

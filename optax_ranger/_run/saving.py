@@ -58,10 +58,10 @@ class Saver:
         """Whether a checkpoint with these metrics would enter the top `keep_best`."""
         return step in self._retention.best([*self._kept, Candidate(step, metrics)], verdicts)
 
-    def best(self, verdicts: Verdicts, step: int, metrics: Metrics) -> Settings | None:
+    def best(self, verdicts: Verdicts, new: Candidate) -> Settings | None:
         """Takes note of a step's metrics, and gives the step and value of the best so far."""
         by = self._retention.ranked_by
-        known = {c.step: c for c in (*self._unsaved_best, *self._kept, Candidate(step, metrics))}
+        known = {c.step: c for c in (*self._unsaved_best, *self._kept, new)}
         steps = ranking.in_order(known.values(), by, verdicts.discarded)
         if not steps:
             return None

@@ -7,6 +7,7 @@ from optax_ranger._checkpoint import compare, plain, processes, reading, writing
 from optax_ranger._checkpoint.folder import Folder
 from optax_ranger._checkpoint.manifest import Metrics, Outcome, RunRecord
 from optax_ranger._checkpoint.notes import Notes
+from optax_ranger._checkpoint.ranking import Candidate
 from optax_ranger._checkpoint.retention import Retention
 from optax_ranger._core.trees import PyTree
 from optax_ranger._rate import events, locate
@@ -113,7 +114,7 @@ class Training:
             "outcome": self.outcome,
             "stopped_early": self.is_stalled_out,
             "data": processes.gather(self.data.position(is_final=self.outcome is not None)),
-            "best": self.saver.best(verdicts, self.step, {} if spoiled else self.metrics),
+            "best": self.saver.best(verdicts, Candidate(self.step, self.metrics, not spoiled)),
             "monitor": self.validation.monitor_settings(),
             "monitor_state": self.validation.monitor_state(),
             "arguments": self._arguments,

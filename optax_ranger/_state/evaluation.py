@@ -1,5 +1,7 @@
 """The weights to evaluate, read out of an optimizer's state."""
 
+import warnings
+
 import jax
 import optax
 
@@ -38,6 +40,32 @@ def _evaluated(copy: weights.Copy, param: Leaf, leaves: dict[Path, Leaf]) -> Lea
     return value
 
 
+def _are_another_optimizers(
+    who: str, found: Outline, leaves: dict[Path, Leaf], params: PyTree, keepers: set[Path]
+) -> bool:
+    """Whether `params` belong to an optimizer without copies, whose weights have the same paths."""
+    given = dict(trees.leaves_with_paths(params))
+    shapes = {(path, getattr(leaf, "shape", ())) for path, leaf in given.items()}
+    stages = found.stages.values()
+    kept = {x for stage in stages if stage.owner in keepers for x in stage.held & shapes}
+    if not any(stage.owner not in keepers and stage.held & kept for stage in stages):
+        return False
+    readings = find.readings(found)
+    owners = {
+        owner
+        for owner, nodes in readings.items()
+        if any(all(leaves.get(node + path) is x for path, x in given.items()) for node in nodes)
+    }
+    has_twins = any(len(readings[owner]) > 1 for owner in owners)
+    if not owners or (has_twins and owners & keepers and owners - keepers):
+        warnings.warn(
+            f"{who}: several optimizers in this state hold parameters like these, and the weights "
+            f"of {trees.show(min(keepers))} are taken. Pass the state of one, with its params.",
+            stacklevel=4,
+        )
+    return bool(owners) and not owners & keepers
+
+
 def _overlay(who: str, which: schema.Weights, state: PyTree, params: PyTree) -> PyTree:
     """The parameters, with the copies that the optimizer keeps laid over them."""
     (found, leaves), starts = outline.with_leaves(state), None
@@ -50,6 +78,9 @@ def _overlay(who: str, which: schema.Weights, state: PyTree, params: PyTree) -> 
     values = {path: trees.read(leaf) for path, leaf in trees.leaves_with_paths(params)}
     shapes = {path: getattr(leaf, "shape", ()) for path, leaf in values.items()}
     copies = weights.copies(who, found, which, shapes, starts)
+    keepers = {stage.owner for stage, _, _ in copies.values()}
+    if starts is None and _are_another_optimizers(who, found, leaves, params, keepers):
+        copies = {}
     for path, copy in copies.items():
         if is_trained(values[path]):
             values[path] = _evaluated(copy, values[path], leaves)

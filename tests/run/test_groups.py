@@ -92,3 +92,22 @@ def test_an_equinox_model_resumes_and_its_functions_are_compared(tmp_path):
     trained, fresh = train(tmp_path, 2)
     assert trained.activation is jax.nn.relu
     np.testing.assert_array_equal(trained.layers[0].weight, 4 * fresh.layers[0].weight)
+
+
+def test_an_equinox_number_that_overrides_the_code_is_told(tmp_path):
+    list(orx.Run(tmp_path, {"drop": eqx.nn.Dropout(0.1), "count": 1}, [1], steps=1))
+    orx.Run(tmp_path, {"drop": eqx.nn.Dropout(0.1), "count": 0}, [1], steps=1)
+    with pytest.warns(UserWarning, match="drop/p is 0.1, not the code's 0.5"):
+        orx.Run(tmp_path, {"drop": eqx.nn.Dropout(0.5), "count": 0}, [1], steps=1)
+
+
+def test_a_member_that_diverges_costs_the_others_no_best_checkpoint(tmp_path):
+    def train():
+        with orx.Run(tmp_path, jnp.zeros(2), [3, 1, 2], epochs=1, keep_last=1) as run:
+            for score in run:
+                run.state = jnp.array([np.nan, score])
+                run.validate({"loss": run.state})
+
+    with pytest.warns(UserWarning, match="not finite"):
+        train()
+    assert orx.load(tmp_path, step="best")[1] == 1

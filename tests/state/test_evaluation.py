@@ -156,3 +156,14 @@ def test_a_wrapper_that_hides_the_slow_weights_is_refused(form):
     state = {"params": weights(), "opt": optax.flatten(RANGER).init(weights())}
     with pytest.raises(ValueError, match=r"optax\.flatten"):
         orx.slow_params(form(state))
+
+
+def test_a_twin_under_another_optimizer_keeps_its_own_weights():
+    student, teacher = {"w": jnp.ones(2)}, {"w": jnp.full(2, 5.0)}
+    _, ranger_state = RANGER.update(student, RANGER.init(student), student)
+    moved = {"w": jnp.zeros(2)}
+    state = {"g": (moved, ranger_state), "d": (teacher, optax.adam(0.1).init(teacher))}
+    assert orx.slow_params(state, teacher)["w"].tolist() == [5, 5]
+    assert orx.slow_params(state, moved)["w"].tolist() == [1, 1]
+    with pytest.warns(UserWarning, match="several optimizers"):
+        orx.slow_params(state, {"w": jnp.zeros(2)})
