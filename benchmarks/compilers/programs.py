@@ -12,14 +12,19 @@ from benchmarks import steps, transformer
 from benchmarks.compilers import targets
 from optax_ranger._checkpoint import checksum
 
-# Width, layers and vocabulary of a transformer.
-LARGE_LEAVES, TRAINED = (4096, 1, 32768), (2048, 1, 16384)
+# An embedding, a kernel and four vectors, with 201M parameters.
+_LARGE_LEAVES = [
+    jax.ShapeDtypeStruct(shape, jnp.float32)
+    for shape in [(32768, 4096), (4096, 16384), *[(4096,)] * 4]
+]
+# The width, layers and vocabulary of a transformer with 84M parameters, and its batch.
+_TRAINED = (2048, 1, 16384)
 _TOKENS = (4, 129)
 
 
-def _shapes(size, dtype):
+def _transformer(dtype):
     """A transformer's parameters, scaled up from a tiny one so that nothing is allocated."""
-    width, layers, vocabulary = size
+    width, layers, vocabulary = _TRAINED
     tiny = transformer.parameters((1, layers, 1))
     shapes = jax.tree.map(lambda p: jax.ShapeDtypeStruct([n * width for n in p.shape], dtype), tiny)
     return shapes | {"embedding": jax.ShapeDtypeStruct((vocabulary, width), dtype)}
@@ -58,7 +63,7 @@ def _optimizer(who, name):
 @functools.cache
 def optimizer_step(target, who, name):
     """`update` and `apply_updates` in float32."""
-    grads = _shapes(LARGE_LEAVES, jnp.float32)
+    grads = _LARGE_LEAVES
     params = optax.LookaheadParams(grads, grads) if (who, name) == ("optax", "ranger") else grads
     return _update(target, _optimizer(who, name), params, grads)
 
@@ -70,17 +75,17 @@ def training_step(target, who, setting):
         tx, dtype = orx.with_master_weights(tx, compact=who == "compact"), jnp.bfloat16
     tokens = jax.ShapeDtypeStruct(_TOKENS, jnp.int32)
     chips = 4 if setting == "sharded" else 1
-    return _update(target, tx, _shapes(TRAINED, dtype), tokens, jax.grad(transformer.loss), chips)
+    return _update(target, tx, _transformer(dtype), tokens, jax.grad(transformer.loss), chips)
 
 
 def _wrapped(wrap, target):
-    params = _shapes(LARGE_LEAVES, jnp.float32)
+    params = _LARGE_LEAVES
     return _update(target, wrap(steps.ours("ranger")), params, params)
 
 
 def _events(target):
     decay = orx.LRDecay(0.5, when=[orx.OnStall(1), orx.OnEpochEnd()], reset_optimizer=True)
-    params = _shapes(LARGE_LEAVES, jnp.float32)
+    params = _LARGE_LEAVES
     state = jax.eval_shape(orx.ranger(1e-3, lr_decay=decay).init, params)
 
     def step(state, loss):
@@ -90,7 +95,7 @@ def _events(target):
 
 
 def _checksum(target):
-    leaf, total = _shapes(LARGE_LEAVES, jnp.float32)["embedding"], jnp.zeros((), jnp.uint32)
+    leaf, total = _LARGE_LEAVES[0], jnp.zeros((), jnp.uint32)
     return _compile(target, lambda _, leaf: checksum._on_devices(leaf), total, leaf, leaf)
 
 

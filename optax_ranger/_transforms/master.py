@@ -44,10 +44,12 @@ def _is_narrow(p: object) -> bool:
 
 
 def _unit(p: jax.Array, dtype: jax.typing.DTypeLike) -> xla.Pair:
-    """A 65,536th of the last place that the float32 `p` has in `dtype`, and its reciprocal."""
+    """A residual's unit and its reciprocal: for bfloat16, a 65,536th of the last place of `p`."""
     info = jnp.finfo(dtype)
+    # float16 has digits to spare, and needs room, since its subnormals are rounded twice.
+    digits = min(info.nmant + 16, 24)
     lowest = (127 + max(info.minexp, _LOWEST_EXPONENT)) << 23
-    power = jnp.maximum(rounding.bits_of(p) & 0x7F800000, lowest) - ((info.nmant + 16) << 23)
+    power = jnp.maximum(rounding.bits_of(p) & 0x7F800000, lowest) - (digits << 23)
     return rounding.from_bits(power), rounding.from_bits((254 << 23) - power)
 
 
@@ -87,7 +89,7 @@ class CompactMasterWeightsState(NamedTuple):
     """The state of `with_master_weights(compact=True)`."""
 
     inner_state: optax.OptState
-    residual: optax.Params  # master weight minus parameter, in 65,536ths of its last place
+    residual: optax.Params  # master weight minus parameter, as a multiple of `_unit`
     rounding_count: jax.Array
 
 

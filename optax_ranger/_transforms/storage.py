@@ -221,8 +221,8 @@ class Store:
         self.targets: list[Storage] = [Plain()] * len(self.stored)
         self._scalars = {}
         if compact:
-            # Betas may have changed, so the old codes are read with the shift they were made with.
-            count, shift = state.rounding_count + 1, mu_shift(b1, b2)
+            # Betas may have changed, and the moments still be as large as the old ones allowed.
+            count, shift = state.rounding_count + 1, jnp.maximum(state.mu_shift, mu_shift(b1, b2))
             seeds = rounding.seeds("moments", count, leaves)
             self.source, self.result = Compact(state.mu_shift), Compact(shift)
             self.targets = [Compact(shift, seed) for seed in seeds]
