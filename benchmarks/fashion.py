@@ -54,7 +54,7 @@ def read(folder):
     return jax.device_put(cuts)
 
 
-def accuracies(make, rates, batch_size, epochs, data):
+def accuracies(make, rates, batch_size, epochs, data, dtype=np.float32):
     """Validation and test accuracy in percent after the last epoch, by rate and seed."""
 
     def train(rate, seed, data):
@@ -69,7 +69,7 @@ def accuracies(make, rates, batch_size, epochs, data):
             updates, opt_state = tx.update(jax.grad(loss)(state[0], chosen), state[1], state[0])
             return (optax.apply_updates(state[0], updates), opt_state), None
 
-        params = Model().init(keys[0], x[:1])
+        params = jax.tree.map(lambda p: p.astype(dtype), Model().init(keys[0], x[:1]))
         order = jax.vmap(lambda key: jax.random.permutation(key, len(x)))(keys[1:])
         state, _ = jax.lax.scan(step, (params, tx.init(params)), order.reshape(-1, batch_size))
         final = orx.slow_params(state)

@@ -11,6 +11,7 @@ from benchmarks import RESULTS
 from benchmarks.transformer import SIZES
 
 FASHION = RESULTS / "accuracy" / "fashion-mnist.json"
+COMPACT_QUALITY = RESULTS / "accuracy" / "compact.json"
 _DOCS = Path(__file__).parents[1] / "docs"
 _NAMES = {"adam": "Adam", "adamw": "AdamW", "lamb": "LAMB", "radam": "RAdam", "ranger": "Ranger"}
 

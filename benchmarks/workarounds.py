@@ -13,7 +13,7 @@ PLAIN = {
     "runtime_true": lambda count: np.True_,
     "overwrite": lambda old, new, never: new,
     "round_to": lambda x, dtype: x.astype(dtype).astype(x.dtype),
-    "recompute": lambda f, arrays, scalars, after: f(arrays, scalars),
+    "upper_half": xla._upper_half_by_value,
     "divide_by_root": lambda x, square, eps: x / (jnp.sqrt(square) + eps),
     "write_in_turn": lambda arrays, seed: arrays,
     "merge_small_kernels": lambda scalars: lambda leaf: scalars,

@@ -15,7 +15,6 @@ import jax
 from benchmarks import RESULTS, workarounds
 from benchmarks.compilers import programs, targets
 
-OUTPUT = RESULTS / "compilers" / "figures.json"
 _OPTIMIZERS, _CONTENDERS = ("radam", "ranger", "lamb"), ("optax", "ours", "compact")
 _MOST_TEMPORARY = 0.02
 # On a TPU v5e, the least that Optax's estimated cycles may be over ours.
@@ -25,10 +24,10 @@ _LEAST_GAIN = {
 }
 # Where each workaround for an accelerator matters, and the figure that shows it.
 _WORKAROUNDS = {
-    "recompute": ("v5e", "lamb", "moved"),
-    "_sum_apart": ("v5e", "lamb", "moved"),
-    "_sum_as_complex": ("h100", "lamb", "moved"),
-    "merge_small_kernels": ("h100", "radam", "kernels"),
+    "upper_half": ("h100", "compact", "lamb", "moved"),
+    "_sum_apart": ("v5e", "ours", "lamb", "moved"),
+    "_sum_as_complex": ("h100", "ours", "lamb", "moved"),
+    "merge_small_kernels": ("h100", "ours", "radam", "kernels"),
 }
 
 
@@ -77,11 +76,11 @@ def _helpers(target):
 
 
 def _workarounds(target):
-    for name, (where, optimizer, figure) in _WORKAROUNDS.items():
+    for name, (where, who, optimizer, figure) in _WORKAROUNDS.items():
         if where == target:
-            with_it = programs.optimizer_step(target, "ours", optimizer)[figure]
+            with_it = programs.optimizer_step(target, who, optimizer)[figure]
             with workarounds.without(name):
-                without = programs.optimizer_step.__wrapped__(target, "ours", optimizer)[figure]
+                without = programs.optimizer_step.__wrapped__(target, who, optimizer)[figure]
             yield _row({"with": with_it, "without": without}, workaround=name, figure=figure)
             if without < 1.05 * with_it:
                 yield f"the workaround {name} no longer helps"
@@ -102,18 +101,18 @@ def main():
     chosen = [target for target in arguments.targets if target not in left_out]
     if missing := sorted(set(filter(None, map(targets.missing_extra, chosen)))):
         parser.error(f"install the compilers first: pip install -e '.[{','.join(missing)}]'")
-    result, broken = json.loads(OUTPUT.read_text()) if OUTPUT.exists() else {}, []
+    broken = []
     for target in chosen:
         for part in (part for part in arguments.parts if part not in left_out):
             print(f"== {targets.NAMES[target]}: {part}", flush=True)
             found = list(PARTS[part](target))
             broken += [f"{targets.NAMES[target]}: {x}." for x in found if isinstance(x, str)]
-            rows = [x for x in found if isinstance(x, dict)]
-            result.setdefault(targets.NAMES[target], {})[part] = rows
-            result[targets.NAMES[target]]["jax"] = jax.__version__
             if not arguments.short:
-                OUTPUT.parent.mkdir(exist_ok=True)
-                OUTPUT.write_text(json.dumps(result) + "\n")
+                rows = [x for x in found if isinstance(x, dict)]
+                result = {"device": targets.NAMES[target], "jax": jax.__version__, "rows": rows}
+                (RESULTS / "compilers" / f"{target}-{part}.json").write_text(
+                    json.dumps(result) + "\n"
+                )
     sys.exit("\n".join(broken) or None)
 
 

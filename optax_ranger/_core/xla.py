@@ -51,20 +51,29 @@ def round_to(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     return jax.lax.reduce_precision(x, 8, jnp.finfo(dtype).nmant).astype(dtype).astype(x.dtype)
 
 
+def _upper_half_by_value(bits: jax.Array) -> jax.Array:
+    exact = jax.lax.bitcast_convert_type(bits >> 16 << 16, jnp.float32)
+    return exact.astype(jnp.bfloat16)
+
+
+def _upper_half_by_bits(bits: jax.Array) -> jax.Array:
+    return jax.lax.bitcast_convert_type((bits >> 16).astype(jnp.uint16), jnp.bfloat16)
+
+
+def upper_half(bits: jax.Array) -> jax.Array:
+    """The upper half of a float32's bits, as bfloat16.
+
+    With the other's form, a TPU and a GPU each split the kernel that stores it, and need copies.
+    """
+    half: jax.Array = jax.lax.platform_dependent(
+        bits, cuda=_upper_half_by_bits, default=_upper_half_by_value
+    )
+    return half
+
+
 def _disguised(scalars: _Scalars, true: jax.Array) -> _Scalars:
     """XLA cannot tell that scalars which have passed through a select are the same."""
     return cast(_Scalars, jax.tree.map(lambda x: jnp.where(true, x, 0), scalars))
-
-
-def recompute(
-    f: Callable[[_Tree, _Scalars], jax.Array], arrays: _Tree, scalars: _Scalars, after: jax.Array
-) -> jax.Array:
-    """`f(arrays, scalars)`, computed once more when `after` is known. `after` is not negative.
-
-    XLA would see that it has computed this before, and keep the first result in memory for the
-    whole tree.
-    """
-    return f(arrays, _disguised(scalars, after >= 0))
 
 
 def _estimate(x: jax.Array, magic: int, halve: bool) -> jax.Array:
@@ -239,7 +248,8 @@ def sum_pair(
 ) -> Pair:
     """The sums over `axes` of both `terms(f(arrays, scalars))`, without storing `f`'s result.
 
-    `f` and `terms` are elementwise. `merge` makes one array of `FOLD`, with the same sums.
+    `f` and `terms` are elementwise. `merge` makes one array of `FOLD`, with the same sums. A later
+    call of `f` computes it again: XLA does not share what is inside a platform's branch.
     """
 
     def on_cpu(arrays: _Tree) -> Pair:

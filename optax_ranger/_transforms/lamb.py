@@ -125,12 +125,11 @@ def _step(
     layer: _Layer, scalars: _Scalars, ratio: jax.Array | None, options: _Options
 ) -> jax.Array:
     """`ratio·direction`, where a leaf that is not adapted has no ratio."""
-    direction_of = functools.partial(_direction, decayed=options.decayed)
+    direction = _direction(layer, scalars, options.decayed)
     if ratio is None:
-        return direction_of(layer, scalars)
+        return direction
     if ratio.ndim:
         ratio = jnp.expand_dims(ratio, options.norm_axes)
-    direction = xla.recompute(direction_of, layer, scalars, after=ratio)
     return cast(ratio, direction.dtype) * direction
 
 

@@ -48,11 +48,10 @@ def noise(seed: jax.Array, like: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Two independent numbers below 2¹⁶ for each element of `like`."""
     sharding = jax.typeof(like).sharding
     placement = sharding if sharding.mesh.explicit_axes else None
-    bits = jnp.zeros((), np.uint32)
+    bits = seed
     for axis in range(like.ndim):
         index = jax.lax.broadcasted_iota(np.uint32, like.shape, axis, out_sharding=placement)
         bits += index * np.uint32(_GOLDEN * math.prod(like.shape[axis + 1 :]) % 2**32)
-    bits += seed
     return bits >> 16, bits & 0xFFFF
 
 
@@ -90,14 +89,9 @@ def sign_bit(x: jax.Array) -> jax.Array:
     return bits_of(x) & np.uint32(0x80000000)
 
 
-def to_bfloat16(bits: jax.Array) -> jax.Array:
-    """The upper half of a float32's bits, as bfloat16."""
-    return from_bits(bits & np.uint32(0xFFFF0000)).astype(jnp.bfloat16)
-
-
 def stochastic_bfloat16(x: jax.Array, seed: jax.Array) -> jax.Array:
     """The float32 `x` as bfloat16, rounded without bias."""
-    return to_bfloat16((magnitude_bits(x) + noise(seed, x)[0]) | sign_bit(x))
+    return xla.upper_half((magnitude_bits(x) + noise(seed, x)[0]) | sign_bit(x))
 
 
 def stochastic_floor(x: jax.Array, seed: jax.Array) -> jax.Array:

@@ -117,7 +117,7 @@ class Compact(NamedTuple):
         )
         largest, noise = (nu, for_nu) if nu_max is None else (nu_max, rounding.HALF)
         scale = (rounding.magnitude_bits(largest) + noise) & 0x7FFF0000
-        signed = rounding.to_bfloat16(scale | rounding.sign_bit(mu))
+        signed = xla.upper_half(scale | rounding.sign_bit(mu))
         code = _encode(mu, self._mu_floor(scale), _MU_DROPS, for_mu, np.uint8)
         if nu_max is None:
             return Moments(code, signed)
@@ -221,8 +221,8 @@ class Store:
         self.targets: list[Storage] = [Plain()] * len(self.stored)
         self._scalars = {}
         if compact:
-            # Betas may have changed, and the moments still be as large as the old ones allowed.
-            count, shift = state.rounding_count + 1, jnp.maximum(state.mu_shift, mu_shift(b1, b2))
+            # Betas may have changed, so the old codes are read with the shift they were made with.
+            count, shift = state.rounding_count + 1, mu_shift(b1, b2)
             seeds = rounding.seeds("moments", count, leaves)
             self.source, self.result = Compact(state.mu_shift), Compact(shift)
             self.targets = [Compact(shift, seed) for seed in seeds]

@@ -38,9 +38,9 @@ def hypot(parts):
 USES = {
     "runtime_true": lambda f, x, y: f(jnp.sum(x > 0)) * x,
     "overwrite": lambda f, x, y: f(x, y, jnp.isnan(x[0, 0])),
-    "recompute": lambda f, x, y: f(jnp.multiply, x, y[0, 0], jnp.abs(y[0, 1])),
     "write_in_turn": lambda f, x, y: f([x + y, x - y, x * y], jnp.sum(x > 0, dtype=np.uint32)),
     "merge_small_kernels": lambda f, x, y: [f((x[0, 0], y[0, 0]))(z) for z in (x, x.repeat(2))],
+    "upper_half": lambda f, x, y: f(jax.lax.bitcast_convert_type(x, np.uint32)),
     "unstack": lambda f, x, y: f(x[:3]),
 }
 

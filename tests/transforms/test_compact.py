@@ -103,12 +103,13 @@ def test_the_largest_first_moment_that_gradients_can_give_is_not_clipped():
 
 def test_betas_may_change_between_updates():
     gradients = normal((40, 512))
-    state = run(orx.scale_by_radam(b2=0.9999, compact=True), ones(512), gradients[:39]).state
-    plain = run(orx.scale_by_radam(b2=0.9999), ones(512), gradients[:39]).state
-    found, expected = (
-        run(orx.scale_by_radam(b2=0.95, compact=s is state), ones(512), gradients[39:], s).updates
-        for s in (state, plain)
-    )
+
+    def last_update(compact):
+        before, after = (orx.scale_by_radam(b2=b2, compact=compact) for b2 in (0.95, 0.9999))
+        state = run(before, ones(512), gradients[:39]).state
+        return run(after, ones(512), gradients[39:], state).updates
+
+    found, expected = last_update(True), last_update(False)
     assert np.linalg.norm(found - expected) / np.linalg.norm(expected) < 0.06
 
 
