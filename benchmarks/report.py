@@ -1,5 +1,6 @@
 """The docs' tables and charts, from results/. `python -m benchmarks.report` redraws them."""
 
+import collections
 import json
 import re
 from pathlib import Path
@@ -8,7 +9,6 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks import RESULTS
-from benchmarks.transformer import SIZES
 
 FASHION = RESULTS / "accuracy" / "fashion-mnist.json"
 COMPACT_QUALITY = RESULTS / "accuracy" / "compact.json"
@@ -34,61 +34,86 @@ def _spread(ratio):
     return "{:.2f} ({:.2f}–{:.2f})".format(*ratio)
 
 
-def _label(result):
-    heap = ", heap retained" if result["heap"] == "retained" else ""
-    return f"{result['device']}, JAX {result['jax']}{heap}"
+def _machine(result):
+    return f"{result['device']}, JAX {result['jax']}"
 
 
-def _steps_section(result):
-    times = ["Tree", "Optimizer", "Ours, ms", "Optax, ms", "Times as fast"]
-    header = [*times, "Scratch, ours / Optax", "Share of limit", "Compile, s, ours / Optax"]
-    rows = [
-        [
+def _timing_rows(result):
+    kept = {(row["tree"], row["optimizer"]): row for row in result.get("retained", [])}
+    for row in [*result["steps"], *result.get("training", [])]:
+        cached = kept.get((row["tree"], row["optimizer"]))
+
+        def each(figure, digits, row=row):
+            found = (row.get(f"{who}_{figure}") for who in ("optax", "ours", "compact"))
+            return " / ".join(f"{x:{digits}}" for x in found if x is not None)
+
+        yield [
             row["tree"],
             _NAMES[row["optimizer"]],
-            *_times(row, "optax"),
-            f"{row['ours_scratch']:.2f} / {row['optax_scratch']:.2f}",
-            f"{row['share_of_limit']:.0%}",
-            f"{row['ours_compile_s']:.1f} / {row['optax_compile_s']:.1f}",
+            each("ms", ".3g"),
+            _spread(row["speedup"]),
+            _spread(cached["speedup"]) if cached else "",
+            _spread(row["compact_over_plain"]) if "compact_over_plain" in row else "",
+            each("temporary", ".2f"),
+            each("compile_s", ".1f"),
         ]
-        for row in sorted(result["steps"], key=lambda row: list(SIZES).index(row["tree"]))
-    ]
-    over = ", ".join(
-        f"{_spread(row['over_radam'])} at {row['tree']}"
-        for row in result["steps"]
-        if "over_radam" in row
-    )
-    facts = f"Optax {result['optax']}. A copy moves {result['copy_gb_per_s']:,.0f} GB/s."
-    facts += f" Our Ranger's time over our RAdam's: {over}." if over else ""
-    parts = [f"### {_label(result)}", facts, _table(header, rows)]
-    alone = [
-        [row["tree"], _NAMES[row["optimizer"]], *_times(x, "optax"), f"{x['share_of_limit']:.0%}"]
-        for row in result["steps"]
-        if (x := row.get("on_device"))
-    ]
-    if alone:
-        parts += ["On the device alone:", _table([*times, "Share of limit"], alone)]
-    return "\n\n".join(parts)
 
 
-def _speed_chart(results):
-    figure = Figure(figsize=(11, 3.8), layout="constrained")
-    panels = figure.subplots(1, 3, sharey=True)
-    width = 0.8 / len(results)
-    for axes, name in zip(panels, ("ranger", "lamb", "radam"), strict=True):
-        for i, result in enumerate(results):
-            rows = [row for row in result["steps"] if row["optimizer"] == name]
-            x = [list(SIZES).index(row["tree"]) + (i + 0.5) * width - 0.4 for row in rows]
-            median, low, high = np.array([row["speedup"] for row in rows]).T
-            errors = {"yerr": [median - low, high - median], "error_kw": {"linewidth": 0.8}}
-            axes.bar(x, median, width, label=_label(result), **errors)
-        axes.axhline(1, color="black", linewidth=0.8)
-        axes.set(title=_NAMES[name], xticks=range(len(SIZES)), xticklabels=list(SIZES))
-    panels[0].set_ylabel("times as fast as Optax")
-    figure.legend(
-        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, fontsize=9
-    )
+def _timings(result):
+    header = ["Tree", "Optimizer", "Time, ms", "Speedup over Optax", "With the cache kept"]
+    header += ["Compact time over plain", "Temporary memory", "Compilation, s"]
+    facts = f"{_machine(result)}, Optax {result['optax']}."
+    for row in result["steps"]:
+        if "idle_ms" in row:
+            facts += (
+                f" A jitted call that only passes on RAdam's arrays for the {row['tree']} takes"
+                f" {row['idle_ms']:.3g} ms."
+            )
+    return f"{facts}\n\n{_table(header, _timing_rows(result))}"
+
+
+def _speed_chart(result):
+    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    axes, trees = figure.subplots(), list(dict.fromkeys(row["tree"] for row in result["steps"]))
+    for i, name in enumerate(("ranger", "lamb", "radam")):
+        rows = [row for row in result["steps"] if row["optimizer"] == name]
+        median, low, high = np.array([row["speedup"] for row in rows]).T
+        x = [trees.index(row["tree"]) + (i - 1) / 4 for row in rows]
+        axes.bar(x, median, 0.23, yerr=[median - low, high - median], label=_NAMES[name])
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set(title=_machine(result), ylabel="speedup over Optax")
+    axes.set(xticks=range(len(trees)), xticklabels=trees)
+    axes.legend()
     figure.savefig(_DOCS / "images" / "speed.png", dpi=90)
+
+
+def _compiler_rows(result):
+    programs = collections.defaultdict(list)
+    for row in result["rows"]:
+        if "optimizer" in row:
+            programs[_NAMES[row["optimizer"]]].append(row)
+        elif "setting" in row:
+            programs[f"LAMB in {row['setting']} training"].append(row)
+        elif "helper" in row:
+            programs[f"`{row['helper']}`"].append(row)
+    for name, (first, *others) in programs.items():
+        figures = {"temporary": ".3f", "peak": ".2f", "moved": ".1f", "kernels": "d"}
+        rows = [first, *others]
+        cells = [" / ".join(f"{row[x]:{form}}" for row in rows) for x, form in figures.items()]
+        gains = (f"{first['cycles'] / row['cycles']:.2f}" for row in others if row["cycles"])
+        yield [result["device"], name, *cells, " / ".join(gains)]
+
+
+def write_compilers():
+    paths = (RESULTS / "compilers").glob("*.json")
+    order = ["steps", "training", "helpers", "workarounds"]
+    paths = sorted(paths, key=lambda path: (order.index(path.stem.split("-")[1]), path.stem))
+    results = [json.loads(path.read_text()) for path in paths]
+    header = ["Compiled for", "Program", "Temporary memory", "Peak memory", "Arrays moved"]
+    header += ["Kernels", "Optax's estimated cycles over plain / compact"]
+    table = _table(header, [row for result in results for row in _compiler_rows(result)])
+    versions = ", ".join(sorted({result["jax"] for result in results}))
+    _fill("performance.md", compilers=f"JAX {versions}.\n\n{table}")
 
 
 def _overhead_rows(result):
@@ -107,49 +132,35 @@ def _overhead_rows(result):
 
 
 def write_speed():
+    """The tables of the stored result with the newest JAX."""
     results = [json.loads(path.read_text()) for path in RESULTS.glob("*.json")]
-    results.sort(key=lambda r: (r["device"], [-int(n) for n in r["jax"].split(".")[:3]], r["heap"]))
-    timed = [result for result in results if "steps" in result]
-    training = [
-        [
-            _label(r),
-            f"{x['tree']}, {x['tokens']} tokens",
-            _NAMES[x["optimizer"]],
-            *_times(x, "optax"),
-        ]
-        for r in results
-        for x in r.get("training", [])
-    ]
-    torch = [
-        [_label(r), x["tree"], _peer(r, x), *_times(x, "torch")]
-        for r in timed
-        for x in r["steps"]
-        if "torch_ms" in x and r["heap"] == "default"
-    ]
-    overheads = [[_label(r), *row] for r in results if "imports" in r for row in _overhead_rows(r)]
-    times = ["Ours, ms", "Theirs, ms", "Times as fast"]
-    _fill(
-        "performance.md",
-        steps="\n\n".join(map(_steps_section, timed)),
-        training=_table(["Machine", "Model and batch", "Optimizer", *times], training),
-        torch=_table(["Machine", "Tree", "Peer", *times], torch),
-        overheads=_table(["Machine", "What", "Cost"], overheads),
+    result = max(results, key=lambda r: [int(n) for n in r["jax"].split(".")[:3]])
+    if "steps" in result:
+        _fill("performance.md", steps=_timings(result))
+        _speed_chart(result)
+    if "imports" in result:
+        rows = [[_machine(result), *row] for row in _overhead_rows(result)]
+        _fill("performance.md", overheads=_table(["Machine", "What", "Cost"], rows))
+
+
+def _seeds(values, digits=1):
+    return "{1:.{0}f} ({2:.{0}f}–{3:.{0}f})".format(
+        digits, np.mean(values), min(values), max(values)
     )
-    _speed_chart(timed)
 
 
-def _peer(result, row):
-    is_lamb = row["optimizer"] == "lamb"
-    return f"timm {result['timm']} `Lamb`" if is_lamb else f"PyTorch {result['torch']} `RAdam`"
-
-
-def _times(row, peer):
-    ratio = row["speedup" if peer == "optax" else "speedup_over_torch"]
-    return f"{row['ours_ms']:.4g}", f"{row[f'{peer}_ms']:.4g}", _spread(ratio)
-
-
-def _seeds(values):
-    return f"{np.mean(values):.1f} ({min(values):.1f}–{max(values):.1f})"
+def write_compact_quality():
+    header = ["Optimizer", "Weights", "Accuracy, plain", "Accuracy, compact"]
+    rows = [
+        [
+            _NAMES[row["optimizer"]],
+            row["weights"],
+            *(_seeds(row[f"{storage}_accuracy"], 2) for storage in ("plain", "compact")),
+            *(_seeds(row[f"{storage}_loss"], 3) for storage in ("plain", "compact")),
+        ]
+        for row in json.loads(COMPACT_QUALITY.read_text())["rows"]
+    ]
+    _fill("accuracy.md", compact=_table([*header, "Text loss, plain", "Text loss, compact"], rows))
 
 
 def _tuned(grid):
@@ -175,7 +186,7 @@ def write_fashion():
     _fill(
         "accuracy.md",
         rates=_table(
-            ["Rate", *map(_NAMES.get, by_rate)],
+            ["Learning rate", *map(_NAMES.get, by_rate)],
             [
                 [f"{rate:.2g}", *(_seeds(grid["test"][i]) for grid in by_rate.values())]
                 for i, rate in enumerate(rates)
@@ -215,4 +226,6 @@ def write_fashion():
 
 if __name__ == "__main__":
     write_speed()
+    write_compilers()
     write_fashion()
+    write_compact_quality()

@@ -62,9 +62,9 @@ def radam(
         eps_before_correction: Add `eps` before the bias correction of `v`, as PyTorch does.
         mu_dtype: The dtype of the first moment; at least float32 by default.
         compact: Store both moments in 3 bytes a parameter instead of 8, with stochastic rounding.
-        lr_decay: Decay on stalled validation, by epoch or by update.
+        lr_decay: Decays the learning rate on a plateau in validation, by epoch or by update.
         warmup: A warm-up that can be started again.
-        unit: What the rate's schedule receives: "updates", "tokens" or "epochs".
+        unit: What the learning rate's schedule receives: "updates", "tokens" or "epochs".
 
     Examples:
         >>> tx = orx.radam(1.0)
@@ -143,9 +143,9 @@ def lamb(
         record_trust_ratios: Keep the last update's trust ratios in the state, for `diagnostics`.
         mu_dtype: The dtype of the first moment; at least float32 by default.
         compact: Store both moments in 3 bytes a parameter instead of 8, with stochastic rounding.
-        lr_decay: Decay on stalled validation, by epoch or by update.
+        lr_decay: Decays the learning rate on a plateau in validation, by epoch or by update.
         warmup: A warm-up that can be started again.
-        unit: What the rate's schedule receives: "updates", "tokens" or "epochs".
+        unit: What the learning rate's schedule receives: "updates", "tokens" or "epochs".
 
     Examples:
         >>> layers = jnp.array([[1.0, 1.0], [100.0, 100.0]])
@@ -212,6 +212,8 @@ def ranger(
         slow_step_size: How far the slow weights move toward the fast ones, from 0 to 1.
         centralize: Apply `centralize_gradients()` first, as the original Ranger does.
         compact: Store the moments and the slow weights in 5 bytes a parameter instead of 12.
+            The parameters must then change only through the updates, so do not clip or project
+            them afterwards: see `lookahead`.
 
     Examples:
         >>> tx = orx.ranger(0.1, sync_period=2)

@@ -9,16 +9,27 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from benchmarks import steps, transformer
 
 
-@pytest.mark.parametrize(("name", "most"), [("radam", 0.001), ("ranger", 0.001), ("lamb", 0.15)])
-def test_scratch_on_a_cpu_is_a_small_share_of_30m_weights(name, most):
-    tx = steps.ours(name)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "compact", "most"),
+    [
+        ("radam", False, 0.001),
+        ("ranger", False, 0.001),
+        ("lamb", False, 0.15),
+        ("radam", True, 0.26),
+        ("ranger", True, 0.26),
+        ("lamb", True, 0.45),
+    ],
+)
+def test_temporary_memory_on_a_cpu_is_a_small_share_of_the_weights(name, compact, most):
+    tx = steps.ours(name, compact)
 
     def step(params, state, grads):
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
     cpu = NamedSharding(Mesh(jax.devices("cpu")[:1], ("x",)), PartitionSpec())
-    params = jax.eval_shape(lambda: transformer.parameters("30M"))
+    params = jax.eval_shape(lambda: transformer.parameters((512, 2, 2048)))
     arguments = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=cpu),
         (params, jax.eval_shape(tx.init, params), params),

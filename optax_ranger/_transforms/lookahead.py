@@ -105,10 +105,10 @@ def _compact_step(
     update_dtype: DType,
 ) -> xla.Pair:
     dtype = working_dtype(p)
-    moved = u = cast(u, dtype)
-    if p.dtype != dtype:  # 16-bit parameters move by what is left of `u` after rounding.
-        rounded = u if update_dtype == dtype else xla.round_to(u, update_dtype)
-        moved = xla.round_to(cast(p, dtype) + rounded, p.dtype) - cast(p, dtype)
+    u, start = cast(u, dtype), cast(p, dtype)
+    # The parameter moves by what is left of `u` after rounding, which may be nothing.
+    end = start + (u if update_dtype.itemsize > 2 else xla.round_to(u, update_dtype))
+    moved = (end if p.dtype == dtype else xla.round_to(end, p.dtype)) - start
     new = jnp.where(window.is_first, 0, cast(old, dtype)) + moved
     if old.dtype == jnp.bfloat16:
         new = rounding.stochastic_bfloat16(new, seed)
@@ -166,7 +166,8 @@ def lookahead(
         reset_state: Reset the fast optimizer's moments at each sync. Schedules, progress, the
             decay scale and the monitor go on.
         compact: Store the distance from the slow weights in 2 bytes a parameter, in place of the
-            slow weights themselves.
+            slow weights themselves. The parameters must then change only through the updates:
+            put any clipping or projection of them inside `fast_optimizer`, as its last stage.
 
     Examples:
         >>> tx = orx.lookahead(optax.sgd(0.1), sync_period=5)

@@ -142,7 +142,8 @@ def with_master_weights(
     Args:
         tx: The whole optimizer. It sees float32 gradients and parameters.
         compact: Store only what each 16-bit parameter lacks of its master weight, in 2 bytes
-            instead of 4. The parameters are then part of the master weights.
+            instead of 4. The parameters are then part of the master weights, so a change made to
+            them from outside is kept.
 
     Examples:
         >>> tx = orx.with_master_weights(optax.sgd(1e-3))

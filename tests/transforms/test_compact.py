@@ -201,9 +201,16 @@ def test_slow_weights_err_by_a_share_of_the_steps_and_not_of_the_weights(sync_pe
     assert abs(error.mean()) < 0.01
 
 
-def test_steps_that_16_bit_parameters_lose_do_not_move_their_slow_weights():
-    tx = orx.lookahead(optax.sgd(1e-3), 100, compact=True)
-    one = ones(dtype=jnp.bfloat16)
-    trace = run(tx, one, ones(150, dtype=jnp.bfloat16), watch=orx.slow_params)
+@pytest.mark.parametrize(("dtype", "rate"), [(jnp.bfloat16, 1e-3), (np.float32, 1e-8)])
+def test_steps_that_the_parameters_lose_do_not_move_their_slow_weights(dtype, rate):
+    tx = orx.lookahead(optax.sgd(rate), 100, compact=True)
+    trace = run(tx, ones(dtype=dtype), ones(150, dtype=dtype), watch=orx.slow_params)
     assert (trace.params == 1).all()
     assert (trace.watched == 1).all()
+
+
+def test_a_projection_inside_the_lookahead_is_kept():
+    fast = optax.chain(optax.sgd(0.1), optax.keep_params_nonnegative())
+    path = run(orx.lookahead(fast, compact=True), 0.05 * ones(), ones(120)).params
+    assert (path >= 0).all()
+    assert path[-1] < 1e-6
