@@ -95,8 +95,10 @@ def _events(target):
 
 
 def _checksum(target):
-    leaf, total = _LARGE_LEAVES[0], jnp.zeros((), jnp.uint32)
-    return _compile(target, lambda _, leaf: checksum._on_devices(leaf), total, leaf, leaf)
+    leaf = _LARGE_LEAVES[0]
+    summarize = functools.partial(checksum._on_devices, find_flaws=True)
+    total = jax.eval_shape(summarize, leaf)
+    return _compile(target, lambda _, leaf: summarize(leaf), total, leaf, leaf)
 
 
 HELPERS = {
