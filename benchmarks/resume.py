@@ -24,8 +24,8 @@ from benchmarks import steps, toy, transformer
 _STEPS, _KILLED_AT = 40, 23
 
 
-def _train(directory, name, killed_at):
-    params = transformer.parameters("3M")
+def _train(directory, name, size, killed_at):
+    params = transformer.parameters(size)
     tokens = np.random.default_rng(0).integers(0, len(params["embedding"]), (256, 65), np.int32)
     state = TrainState.create(apply_fn=None, params=params, tx=steps.ours(name))
 
@@ -41,27 +41,28 @@ def _train(directory, name, killed_at):
                 os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _in_child(directory, name, killed_at=None):
+def _in_child(directory, name, size, killed_at=None):
     context = multiprocessing.get_context("spawn")
-    child = context.Process(target=_train, args=(directory, name, killed_at))
+    child = context.Process(target=_train, args=(directory, name, size, killed_at))
     child.start()
     child.join()
     if child.exitcode != (-signal.SIGKILL if killed_at else 0):
         sys.exit(f"The training process ended with {child.exitcode}.")
 
 
-def check(name):
-    """Prints how many leaves differ after a resume, and returns whether none does."""
+def check(name, size="3M"):
+    """The step that the killed run resumed from, and how many of its leaves differ at the end."""
+    # This process only reads checkpoints, and leaves the accelerator to its children.
+    jax.config.update("jax_platforms", "cpu")
     with tempfile.TemporaryDirectory() as folder:
         unbroken, broken = Path(folder, "unbroken"), Path(folder, "broken")
-        _in_child(unbroken, name)
-        _in_child(broken, name, _KILLED_AT)
+        _in_child(unbroken, name, size)
+        _in_child(broken, name, size, _KILLED_AT)
         resumed_from = orx.latest_step(broken)
-        _in_child(broken, name)
+        _in_child(broken, name, size)
         expected, actual = (toy.bits(orx.load(path)) for path in (unbroken, broken))
     differing = sum(actual[path] != leaf for path, leaf in expected.items())
-    print(f"{name}: resumed from step {resumed_from}; {differing} of {len(expected)} leaves differ")
-    return resumed_from is not None and not differing
+    return {"resumed_from": resumed_from, "leaves": len(expected), "differing": differing}
 
 
 def main():
@@ -69,8 +70,12 @@ def main():
     parser.add_argument("--optimizers", nargs="+", choices=toy.OPTIMIZERS, default=toy.OPTIMIZERS)
     names = parser.parse_args().optimizers
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    results = [check(name) for name in names]
-    sys.exit(0 if all(results) else 1)
+    failed = False
+    for name in names:
+        step, leaves, differing = check(name).values()
+        print(f"{name}: resumed from step {step}; {differing} of {leaves} leaves differ")
+        failed |= step is None or differing > 0
+    sys.exit(int(failed))
 
 
 if __name__ == "__main__":

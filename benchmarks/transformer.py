@@ -17,11 +17,13 @@ _HEAD = 32
 
 def parameters(size, seed=0):
     """`size` is a name in `SIZES`, or a width, a number of layers and a vocabulary."""
-    width, layers, vocabulary = SIZES.get(size, size)
     random = np.random.default_rng(seed)
+    return tree(size, lambda *shape: jnp.array(0.02 * random.standard_normal(shape, np.float32)))
 
-    def normal(*shape):
-        return jnp.array(0.02 * random.standard_normal(shape, np.float32))
+
+def tree(size, normal):
+    """The parameters' tree, with `normal(*shape)` for each leaf."""
+    width, layers, vocabulary = SIZES.get(size, size)
 
     def dense(inputs, outputs):
         return {"kernel": normal(inputs * width, outputs * width), "bias": normal(outputs * width)}

@@ -1,0 +1,1 @@
+"""Everything that a real GPU or TPU can settle, in one command."""
