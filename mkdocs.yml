@@ -15,6 +15,7 @@ nav:
   - Weights: weights.md
   - troubleshooting.md
   - Migrating: migrating.md
+  - Upgrading: upgrading.md
   - performance.md
   - accuracy.md
   - format.md
