@@ -189,7 +189,7 @@ def load(
                 "If these changes are meant, use carry_over(load(directory), like). For the "
                 "weights alone, use slow_params(load(directory))."
             )
-        return layout.rebuild(like, reading.leaves(folder, saved, layout.leaves(like)))
+        return reading.rebuilt(like, saved, reading.leaves(folder, saved, layout.leaves(like)))
 
     if step == "latest":
         state, damaged = reading.newest_valid(folder, steps, attempt)

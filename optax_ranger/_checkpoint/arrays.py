@@ -31,6 +31,8 @@ def _plain(key: str, leaf: Any) -> tuple[Entry, Array | None]:
         )
     if isinstance(leaf, jax.Array) and not leaf.is_fully_replicated:
         entry["shard_shape"] = list(leaf.sharding.shard_shape(leaf.shape))
+    if isinstance(leaf, np.ndarray) and np.isfortran(leaf):  # NumPy sums in the order of memory.
+        entry["fortran"] = True
     if entry["kind"] == "key":
         entry["impl"] = str(jax.random.key_impl(leaf))
         leaf = jax.random.key_data(leaf)
@@ -110,6 +112,7 @@ def decode(entry: Entry, array: Any, like: object = None) -> object:
     if entry["kind"] == "key":
         leaf = jax.random.wrap_key_data(array, impl=entry["impl"])
     elif like is None or not (wants_jax or entry["kind"] == "array"):
+        array = np.asfortranarray(array) if entry.get("fortran") else array
         return array[()] if entry["kind"] == "numpy scalar" else array
     else:
         leaf = _weakly_typed(array) if entry.get("weak") else array

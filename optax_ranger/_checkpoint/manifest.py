@@ -78,6 +78,7 @@ class Manifest(TypedDict):
     run: RunRecord | None
     nodes: dict[str, str]
     leaves: dict[str, Entry]
+    dict_order: NotRequired[dict[str, list[str]]]
     permanent: NotRequired[bool]
     during_run: NotRequired[bool]
 

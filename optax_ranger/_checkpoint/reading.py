@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ranger._checkpoint import arrays, processes, store
+from optax_ranger._checkpoint import arrays, dict_order, processes, store
 from optax_ranger._checkpoint.checksum import Array
 from optax_ranger._checkpoint.errors import CheckpointDamaged
 from optax_ranger._checkpoint.folder import Folder
 from optax_ranger._checkpoint.manifest import Manifest
+from optax_ranger._core.trees import PyTree
 from optax_ranger._state import layout
 
 if TYPE_CHECKING:
@@ -96,6 +97,13 @@ def leaves(
         if isinstance(first, np.ndarray) and isinstance(found[key], np.ndarray):
             found[key] = first
     return {key: found[key] for key in like}
+
+
+def rebuilt(like: PyTree, saved: Manifest, values: Mapping[str, object]) -> PyTree:
+    """`like` with the leaves that were read from `saved`, and its dicts in the saved order."""
+    state = layout.rebuild(like, values)
+    dict_order.restore(state, saved.get("dict_order", {}))
+    return state
 
 
 def verify(folder: Folder, step: int) -> None:

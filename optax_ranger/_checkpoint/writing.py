@@ -12,6 +12,7 @@ from optax_ranger._checkpoint import (
     admission,
     arrays,
     damage,
+    dict_order,
     environment,
     manifest,
     processes,
@@ -66,6 +67,7 @@ def draft(
         "environment": environment.current(),
         "run": None,
         **layout.structure(state),
+        "dict_order": dict_order.record(state),
         "leaves": entries,
     }
     return Draft(cast(Manifest, described), stored, flaws)

@@ -169,9 +169,9 @@ class Loop:
         self._pass_epoch_end(remember=True)
         if told is not None and not self._is_lost and told != (data.epoch > epoch):
             training.notes.add(
-                f"The data could not be read when step {training.step} asked for "
-                f"run.last_in_epoch, and the answer {told} was wrong. What the loop does at the "
-                "end of an epoch, such as validating, differs from the unbroken run there."
+                f"A stop signal or a failure of the data made run.last_in_epoch guess in step "
+                f"{training.step}, and its answer {told} was wrong. What the loop does at the end "
+                "of an epoch, such as validating, differs from the unbroken run there."
             )
         training.stretches.epoch_ended_at(training.step, data.epoch)
         self._look_ahead(remember=True)
@@ -309,7 +309,9 @@ class Loop:
         training, step = self._training, self._training.step
         training.recorder.drain(wait=True)
         best = training.saver.best(training.stretches.verdicts(), Candidate(step, training.metrics))
-        if best and best["step"] == step:
+        if best is None:
+            training.validation.check_can_rank(training.metrics)
+        elif best["step"] == step:
             name = training.validation.ranked_by[0]
             training.display.say(f"step {step}: new best {name} {best['value']:.6g}")
         if training.is_stalled_out:

@@ -45,7 +45,7 @@ def state_at(folder: Folder, step: int, like: PyTree) -> tuple[PyTree, Manifest]
     if set(template) != set(saved["leaves"]):
         lines = compare.listing(compare.of_state(differences.between(saved, like)))
         raise CheckpointMismatch(f"The state has other leaves than it had in step {step}.{lines}")
-    return layout.rebuild(like, reading.leaves(folder, saved, template)), saved
+    return reading.rebuilt(like, saved, reading.leaves(folder, saved, template)), saved
 
 
 def candidates(folder: Folder) -> tuple[list[int], list[int]]:
@@ -93,7 +93,7 @@ class Restorer:
         warnings: list[str] = []
         found += processes.together(lambda: self._compare_data(saved, warnings))
         processes.together(lambda: self._raise_unless_allowed(folder / step, found))
-        state, fresh = plan.carry(leaves) if plan else (layout.rebuild(like, leaves), [])
+        state, fresh = plan.carry(leaves) if plan else (reading.rebuilt(like, saved, leaves), [])
         warnings += changes.of_arguments(saved, self.arguments)
         warnings += changes.of_environment(saved, template) + changes.of_settings(constants, state)
         # A change that only one process has seen concerns them all.

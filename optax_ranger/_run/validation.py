@@ -62,13 +62,16 @@ class Validation:
             state = report_validation(state, scores)
         if self._own and self._counts:
             self._counts = _observe(self._own, self._counts, watched, min(step, 2**31 - 1))
+        return state
+
+    def check_can_rank(self, scores: Scores) -> None:
+        """Warns if all that a step has validated lacks the metric that ranks by default."""
         if self._ranker is None and self._needs_ranking and "loss" not in scores:
             self._notes.add(
                 f"metrics has {list(scores)} and no 'loss', so no checkpoint is kept as the best. "
                 "Pass monitor=StallMonitor({name: 'min' or 'max'}) to Run, or keep_best=0.",
                 topic="no loss",
             )
-        return state
 
     def stalled(self, state: object) -> dict[str, object]:
         """The stall count by metric."""

@@ -245,3 +245,16 @@ def test_saving_by_hand_at_another_step_warns_and_blocks_nothing(ending, tmp_pat
             run = total(tmp_path, range(9), steps=4)
     assert run.state == 6
     assert (tmp_path / "3.by-hand" / "state").exists()
+
+
+def test_the_order_of_dicts_and_of_numpys_memory_is_restored(tmp_path):
+    def fresh():
+        return {"z": {2: 0.0, 1: 0.0}, "a": np.zeros((2, 3)).T, "sorted": {"y": 0, "x": 0}}
+
+    with orx.Run(tmp_path, fresh(), [1], steps=1) as run:
+        for _ in run:
+            run.state["sorted"] = jax.tree.map(lambda n: n + 1, run.state["sorted"])
+    for state in (orx.Run(tmp_path, fresh(), [1]).state, orx.load(tmp_path, fresh())):
+        orders = list(state), list(state["z"]), list(state["sorted"])
+        assert orders == (["z", "a", "sorted"], [2, 1], ["x", "y"])
+        assert np.isfortran(state["a"])

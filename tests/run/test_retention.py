@@ -110,3 +110,8 @@ def test_the_time_limit_allows_for_the_longest_step_and_save(tmp_path, monkeypat
     run = total(tmp_path, range(99), take_time, time_limit=datetime.timedelta(seconds=130))
     # Step n ends at 35 + 10n seconds. After step 5, a step of 25 and a save of 20 no longer fit.
     assert (run.outcome, run.step, steps_in(tmp_path), now[0]) == ("stopped", 5, [1, 5], 105)
+
+
+def test_metrics_may_be_validated_one_by_one(tmp_path):
+    total(tmp_path, [1], lambda run: [run.validate({name: 1}) for name in ("a", "loss")], epochs=1)
+    assert orx.load(tmp_path, step="best") == 1

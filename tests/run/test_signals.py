@@ -184,3 +184,14 @@ def test_a_signal_that_comes_just_after_the_end_of_the_data_casts_doubt_on_it(tm
     with pytest.raises(SystemExit):
         total(tmp_path, dying, epochs=1)
     assert total(tmp_path, lambda epoch: iter(range(6)), epochs=1).step == 6
+
+
+def test_a_source_with_a_state_answers_last_in_epoch_after_a_signal(tmp_path):
+    def hook(run):
+        at(4, term)(run)
+        run.log(last=run.last_in_epoch)
+
+    with pytest.raises(SystemExit):
+        total(tmp_path, Seekable(), hook, epochs=2)
+    run = total(tmp_path, Seekable(), hook, epochs=2)
+    assert [row["last"] for row in run.history] == [False, False, False, True] * 2

@@ -37,6 +37,8 @@ CONTAINERS = {
     "UserList": lambda x: collections.UserList([x]),
     "deque": lambda x: collections.deque([x]),
     "mapping proxy": lambda x: types.MappingProxyType({"x": x}),
+    "slice": lambda x: slice(*x.tolist()),
+    "set": lambda x: set(x.tolist()),
     "dataclass": Fields,
     "namespace": lambda x: types.SimpleNamespace(x=x),
     "slots": Slots,

@@ -2,7 +2,7 @@
 
 import hashlib
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import jax
@@ -36,6 +36,10 @@ def _of_leaf(leaf: Any, version: int, depth: int) -> object:
         return leaf.shape, leaf.dtype.name, *map(checksum.of, parts)
     if isinstance(leaf, str | bytes | int | float):
         return str(leaf)
+    if version > 1 and isinstance(leaf, slice | range):
+        return repr(leaf)
+    if version > 1 and isinstance(leaf, Set):
+        return sorted(_of_tree(item, version, depth) for item in leaf)
     if version > 1 and isinstance(leaf, Mapping) and depth < _DEEPEST:
         return _of_tree({repr(key): leaf[key] for key in leaf}, version, depth + 1)
     if hasattr(leaf, "__array__") and not isinstance(leaf, type):

@@ -152,7 +152,9 @@ class DataPosition:
         try:
             return not self.fetch(remember=True)
         except SourceLost:
-            self.told_last = self._expects_end()
+            # A source that keeps a state raises when its workers die, and does not just end.
+            has_ended = self.error is None and self._open().has_state
+            self.told_last = has_ended or self._expects_end()
             return self.told_last
 
     def next_epoch(self) -> None:
