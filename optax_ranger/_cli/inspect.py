@@ -2,24 +2,18 @@
 
 import json
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from optax_ranger._checkpoint import ranking, reading
 from optax_ranger._checkpoint.api import locate
 from optax_ranger._checkpoint.errors import CheckpointDamaged
 from optax_ranger._checkpoint.folder import Folder
+from optax_ranger._checkpoint.listing import bytes_on_disk
 from optax_ranger._checkpoint.manifest import Manifest
 from optax_ranger._cli import terminal
 
-if TYPE_CHECKING:
-    from etils import epath
-
 # Decoded JSON, whose fields differ in type.
 Record = dict[str, Any]
-
-
-def _bytes_on_disk(path: "epath.Path") -> int:
-    return sum(map(_bytes_on_disk, path.iterdir())) if path.is_dir() else path.stat().length
 
 
 def _facts(saved: Manifest) -> Record:
@@ -55,7 +49,10 @@ def survey(folder: Folder, steps: list[int], verify: bool) -> Record:
             whole.append(saved)
         except CheckpointDamaged as error:
             row["damage"] = str(error)
-        rows.append({**row, "bytes_on_disk": _bytes_on_disk(folder / step)})
+        try:
+            rows.append({**row, "bytes_on_disk": bytes_on_disk(folder / step)})
+        except FileNotFoundError:  # A running job has just pruned it.
+            whole = [saved for saved in whole if saved["step"] != step]
     ranked_by = ranking.latest_ranking(whole) if whole else None
     return {
         "directory": str(folder),

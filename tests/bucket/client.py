@@ -67,14 +67,17 @@ class Client:
         from one call to the next, as they do in any process that lives long.
         """
         if self._child is None:
-            self._child = self.start("-m", __name__, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            self._child = self.start(
+                "-Xfaulthandler", "-m", __name__, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+            )
         pickle.dump((function, arguments, keywords), self._child.stdin)
         self._child.stdin.flush()
         try:
             result, error, warned = pickle.load(self._child.stdout)
         except EOFError:
+            status = self._child.wait()
             self.close()
-            raise Killed from None
+            raise Killed(f"exit status {status}") from None
         for warning in warned:
             warnings.warn(warning, stacklevel=2)
         if error:

@@ -2,7 +2,7 @@ import pytest
 
 from tests.bucket.client import Client
 from tests.bucket.server import serving
-from tests.bucket.storage import Bucket
+from tests.bucket.storage import Bucket, Folder
 
 
 @pytest.fixture(scope="session")
@@ -25,3 +25,9 @@ def bucket(_server):
     _server.bucket.reset()
     _server.refusing = False
     return _server.bucket
+
+
+@pytest.fixture
+def folder(bucket):
+    """A run's folder in the bucket, under a name that no other test has used."""
+    return Folder(bucket)

@@ -1,8 +1,6 @@
 """The part of Cloud Storage's JSON API that gcsfs and TensorStore use, served on 127.0.0.1."""
 
-import base64
 import contextlib
-import hashlib
 import http.server
 import json
 import re
@@ -89,7 +87,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             "name": name,
             "generation": str(blob.generation),
             "size": str(len(blob.data)),
-            "md5Hash": base64.b64encode(hashlib.md5(blob.data).digest()).decode(),
+            "md5Hash": blob.md5,
             "timeCreated": _TIME,
             "updated": _TIME,
         }

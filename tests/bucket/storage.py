@@ -1,12 +1,16 @@
 """The contents of a mock Cloud Storage bucket, and the faults that a test injects into it."""
 
+import base64
 import collections
 import dataclasses
+import functools
+import hashlib
 import itertools
 import re
 import threading
 
 WRITES = ("upload", "copy", "compose", "delete")
+_folder_numbers = itertools.count(1)
 
 
 class Refusal(Exception):
@@ -20,6 +24,10 @@ class Refusal(Exception):
 class Blob:
     data: bytes
     generation: int
+
+    @functools.cached_property
+    def md5(self):
+        return base64.b64encode(hashlib.md5(self.data).digest()).decode()
 
 
 @dataclasses.dataclass
@@ -118,3 +126,20 @@ class Bucket:
         self.requests.append((operation, name))
         for fault in list(self.faults):
             fault.consider(operation, name)
+
+
+class Folder:
+    """A new folder in `bucket`, seen from the server's side."""
+
+    def __init__(self, bucket, contents=None):
+        self.bucket, self.prefix = bucket, f"runs/my run-{next(_folder_numbers)}/"
+        self.url = f"gs://bucket/{self.prefix[:-1]}"
+        bucket.fill(self.prefix, contents or {})
+
+    def contents(self):
+        return self.bucket.contents(self.prefix)
+
+    def entries(self):
+        """The names directly in the folder, other than the history's."""
+        names = {name.partition("/")[0] for name in self.contents()}
+        return {name for name in names if name and not re.match(r"history\.|\.optax_ranger", name)}

@@ -11,7 +11,7 @@ from matplotlib.image import imread
 
 import optax_ranger as orx
 from benchmarks import toy
-from optax_ranger._cli import plot
+from optax_ranger._cli import inspect, plot
 from tests.cli.test_plot import marks_in
 from tests.folders import contents, spoil_data
 
@@ -48,6 +48,13 @@ def test_inspect_and_plot_read_a_sweep_of_two_optimizers(call, tmp_path):
     row = call("inspect", tmp_path / "run")[1].splitlines()[-1]
     assert re.search(r"loss=\[1,0\] +loss=\[1,1\] .*permanent, finished", row)
     assert call("plot", tmp_path / "run", "-o", tmp_path / "run.png")[0] == 0
+
+
+def test_a_checkpoint_that_is_pruned_during_inspect_is_left_out(run, call, tmp_path, monkeypatch):
+    copy, locate = shutil.copytree(run, tmp_path / "copy"), inspect.locate
+    monkeypatch.setattr(inspect, "locate", lambda at: (locate(at), shutil.rmtree(copy / "9"))[0])
+    code, out, _ = call("inspect", copy, "--json")
+    assert (code, [row["step"] for row in json.loads(out)["checkpoints"]]) == (0, [12])
 
 
 def test_verify_exits_non_zero_on_damage(run, call, tmp_path):
