@@ -7,12 +7,11 @@ from collections.abc import Iterator
 import jax
 
 from optax_ranger._checkpoint import api, processes
-from optax_ranger._checkpoint.ranking import Candidate
+from optax_ranger._run import divergence
 from optax_ranger._run.clock import Clock
 from optax_ranger._run.data.position import SourceLost
 from optax_ranger._run.mistakes import LoopChecks, is_wrapped
 from optax_ranger._run.opening import Opening
-from optax_ranger._run.rollback import TrainingDiverged
 from optax_ranger._run.signals import StopSignals
 from optax_ranger._run.training import Training
 
@@ -137,7 +136,7 @@ class Loop:
     def _begin(self, wrapped: bool) -> None:
         training, data = self._training, self._training.data
         if training.stretches.has_given_up():
-            raise self._diverged(f"at step {training.step}")
+            raise divergence.given_up(training, f"at step {training.step}")
         # The user's code may have cleared the stalls, or `stop_after` may have been raised.
         if training.is_stalled_out:
             training.is_stalled_out = training.validation.should_stop(training.state)
@@ -293,7 +292,7 @@ class Loop:
         recorder.commit()
         training.display.advance()
         if training.metrics:
-            self._tell_validation()
+            training.tell_validation()
         if save or is_over:
             checks.before_save(training.state, training.step, validated, is_over)
             training.save(self.keep_asked or training.options.is_permanent(training.step))
@@ -305,57 +304,6 @@ class Loop:
         if not is_over:
             training.notes.tell()
 
-    def _tell_validation(self) -> None:
-        training, step = self._training, self._training.step
-        training.recorder.drain(wait=True)
-        best = training.saver.best(training.stretches.verdicts(), Candidate(step, training.metrics))
-        if best is None:
-            training.validation.check_can_rank(training.metrics)
-        elif best["step"] == step:
-            name = training.validation.ranked_by[0]
-            training.display.say(f"step {step}: new best {name} {best['value']:.6g}")
-        if training.is_stalled_out:
-            counts = training.validation.stalled(training.state)
-            stalls = ", ".join(f"{name} {count}" for name, count in counts.items())
-            training.display.say(f"step {step}: stopping early after stalls: {stalls}")
-
     def _check_stretch(self) -> None:
-        """Checks the steps since the last check, and rolls the state back if they have diverged."""
-        training, stretches, step = self._training, self._training.stretches, self._training.step
-        if stretches.settings is None:
-            return
-        if row := training.recorder.open_row():
-            stretches(row)
-        spoiled = training.spoiled()
-        complaint = processes.from_primary(lambda: stretches.complaint(step))
-        complaint = f"{spoiled[0]} is not finite" if spoiled else complaint
-        is_regular = step % stretches.settings.every == 0 or self._is_finished()
-        if is_regular and not processes.from_primary(lambda: stretches.was_logged):
-            self._failure = ValueError(
-                f"Rollback watches the metric {stretches.settings.metric!r}, which was never "
-                f"logged. Call run.log({stretches.settings.metric}=...) in the loop, or name "
-                f"another metric. Step {step} is saved."
-            )
-        if complaint is None:
-            # A check at the end leaves no trace, so that a run that is extended stays the same.
-            if stretches.is_due(step):
-                stretches.passed(step, training.data.epoch)
-            return
-        stretches.failed(step)
-        if stretches.has_given_up() or not stretches.good:
-            self._failure = self._diverged(f"at step {step}, where {complaint}")
-        restored = training.roll_back() if stretches.good else None
-        if restored is not None and not stretches.has_given_up():
-            training.recorder.note("rollback", restored)
-            told = f"step {step}: {complaint}; rolling back to step {restored}"
-            training.display.say(told, logging.WARNING)
-            self._look_ahead(remember=True)  # An early stop may have been called off.
-
-    def _diverged(self, where: str) -> TrainingDiverged:
-        stretches = self._training.stretches
-        return TrainingDiverged(
-            f"Training diverged {where}, after {stretches.failures - 1} rollbacks in a row. The "
-            f"good checkpoints {[good.step for good in stretches.good]} are kept in "
-            f"{self._training.options.folder}. Fix the cause and fork one with start_from, or "
-            "raise Rollback's tries."
-        )
+        self._failure = divergence.check(self._training, self._is_finished())
+        self._look_ahead(remember=True)  # A rollback may have called off an early stop.

@@ -89,6 +89,21 @@ class Training:
             self.notes.add(message)
         return found
 
+    def tell_validation(self) -> None:
+        """Logs a new best or an early stop, after the decays that came before it."""
+        step = self.step
+        self.recorder.drain(wait=True)
+        best = self.saver.best(self.stretches.verdicts(), Candidate(step, self.metrics))
+        if best is None:
+            self.validation.check_can_rank(self.metrics)
+        elif best["step"] == step:
+            name = self.validation.ranked_by[0]
+            self.display.say(f"step {step}: new best {name} {best['value']:.6g}")
+        if self.is_stalled_out:
+            counts = self.validation.stalled(self.state)
+            stalls = ", ".join(f"{name} {count}" for name, count in counts.items())
+            self.display.say(f"step {step}: stopping early after stalls: {stalls}")
+
     def spoiled(self) -> list[str]:
         """The leaves that were finite at the start of the run, and no longer are."""
         return finite.spoiled(self.state, finite.flaws_of(self.state), self.flaws_at_start)
