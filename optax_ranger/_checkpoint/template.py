@@ -24,7 +24,7 @@ def _kind(entry: layout.Entry) -> str:
     if entry["kind"] in ("key", "function") or entry["dtype"] == "str":
         return str(entry["dtype"])
     kinds = (jnp.floating, jnp.complexfloating, jnp.integer, jnp.bool_)
-    return next(kind.__name__ for kind in kinds if jnp.issubdtype(jnp.dtype(entry["dtype"]), kind))
+    return next(str(kind) for kind in kinds if jnp.issubdtype(jnp.dtype(entry["dtype"]), kind))
 
 
 def _fresh_paths(fresh: str | Iterable[str], paths: Iterable[Path]) -> set[Path]:

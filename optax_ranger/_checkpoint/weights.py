@@ -168,8 +168,9 @@ def read(
             return template.converted(path, mean.value)
         if mean.dtype is None or jnp.issubdtype(mean.dtype, jax.dtypes.prng_key):
             return mean.value
-        is_float = float_dtype is not None and jnp.issubdtype(mean.dtype, jnp.floating)
-        return cast(np.asarray(mean.value), float_dtype if is_float else mean.dtype, path)
+        if float_dtype is not None and jnp.issubdtype(mean.dtype, jnp.floating):
+            return cast(np.asarray(mean.value), float_dtype, path)
+        return cast(np.asarray(mean.value), mean.dtype, path)
 
     def mean_of(chosen: list[int]) -> Weights:
         first, *others = (_Saved(folder, number, which, at) for number in chosen)
@@ -177,7 +178,8 @@ def read(
         paths = template.paths_to_read(first.path, entries) if template else list(entries)
         for other in others:
             _check_alike(first, other, paths if template else {*paths, *other.source.entries})
-        leaves, values = template.leaves if template else {}, {}
+        leaves = template.leaves if template else {}
+        values: dict[Path, Leaf] = {}
         for part in _in_parts({path: reading.size(entries[path]) for path in paths}):
             placed = {p: leaves[p] if layout.placement(leaves.get(p)) else None for p in part}
             means = {p: _Mean(x, placed[p] is not None) for p, x in first.values(placed)}
