@@ -50,15 +50,16 @@ def _word_bits(dtype: np.dtype[np.generic]) -> int:
     return int(jax.dtypes.itemsize_bits(dtype)) if dtype.itemsize < 4 else 32
 
 
-def _in_numpy(piece: npt.NDArray[np.generic], start: int, find_flaws: bool) -> Summary:
+def _in_numpy(piece: npt.NDArray[np.generic], start: int) -> np.uint32:
     words = np.ascontiguousarray(piece).view(f"u{math.gcd(piece.itemsize, 4)}")
     if (bits := _word_bits(piece.dtype)) < 8:  # NumPy gives these a byte each.
         words = words & (2**bits - 1)
     positions = np.arange(words.size, dtype=np.uint32) + np.uint32(start)
-    total = int(_mix(words.astype(np.uint32, copy=False), positions).sum(dtype=np.uint32))
-    if not find_flaws or np.isfinite(piece).all():
-        return Summary(total, FINITE)
-    return Summary(total, NAN if np.isnan(piece).any() else INFINITE)
+    return np.uint32(_mix(words.astype(np.uint32, copy=False), positions).sum(dtype=np.uint32))
+
+
+def _flaw(piece: npt.NDArray[np.generic]) -> int:
+    return FINITE if np.isfinite(piece).all() else NAN if np.isnan(piece).any() else INFINITE
 
 
 def _terms(x: jax.Array, start: jax.Array | int) -> jax.Array:
@@ -75,25 +76,21 @@ def _terms(x: jax.Array, start: jax.Array | int) -> jax.Array:
     return _mix(x.astype(jnp.uint32), positions)
 
 
-def _flaws(x: jax.Array) -> jax.Array:
-    return (~jnp.isfinite(x)).astype(jnp.uint8) + jnp.isnan(x).astype(jnp.uint8)
-
-
 @functools.partial(jax.jit, static_argnames="find_flaws")
 def _on_devices(x: jax.Array, find_flaws: bool) -> tuple[jax.Array, jax.Array | int]:
-    return jnp.sum(_terms(x, 0), dtype=jnp.uint32), jnp.max(_flaws(x)) if find_flaws else FINITE
+    total = jnp.sum(_terms(x, 0), dtype=jnp.uint32)
+    if not find_flaws:
+        return total, FINITE
+    return total, jnp.max((~jnp.isfinite(x)).astype(jnp.uint8) + jnp.isnan(x).astype(jnp.uint8))
 
 
-@functools.partial(jax.jit, static_argnames="find_flaws")
-def _on_cpu(
-    piece: jax.Array, start: jax.Array, find_flaws: bool
-) -> tuple[jax.Array, jax.Array | int]:
-    # XLA's CPU backend writes out whatever it reduces, so parts are first combined in one loop.
+@jax.jit
+def _on_cpu(piece: jax.Array, start: jax.Array) -> jax.Array:
+    # XLA's CPU backend writes out whatever it sums, so parts are first added in one loop.
     parts = list(piece.reshape(_FOLD, -1))
     length = np.uint32(parts[0].size * -(-piece.itemsize // 4))
     terms = [_terms(part, start + np.uint32(i) * length) for i, part in enumerate(parts)]
-    flaw = jnp.max(functools.reduce(jnp.maximum, map(_flaws, parts))) if find_flaws else FINITE
-    return jnp.sum(functools.reduce(jnp.add, terms), dtype=jnp.uint32), flaw
+    return jnp.sum(functools.reduce(jnp.add, terms), dtype=jnp.uint32)
 
 
 def _on_host(array: npt.NDArray[np.generic], find_flaws: bool, compiled: bool) -> Summary:
@@ -105,11 +102,9 @@ def _on_host(array: npt.NDArray[np.generic], find_flaws: bool, compiled: bool) -
         is_large = compiled and array.size - done >= _CPU_PIECE
         piece = flat[done : done + (_CPU_PIECE if is_large else _NUMPY_PIECE)]
         start = done * words_each % 2**32
-        if is_large:
-            part, flaw = map(int, _on_cpu(piece, np.uint32(start), find_flaws))
-        else:
-            part, flaw = _in_numpy(piece, start, find_flaws)
-        done, total, worst = done + piece.size, total + part, max(worst, flaw)
+        part = _on_cpu(piece, np.uint32(start)) if is_large else _in_numpy(piece, start)
+        flaw = _flaw(piece) if find_flaws else FINITE  # while the kernel runs
+        done, total, worst = done + piece.size, total + int(part), max(worst, flaw)
     return Summary(total % 2**32, worst)
 
 
