@@ -137,7 +137,9 @@ def smoothed_params(state: PyTree, params: optax.Params | None = None) -> optax.
     averages = [stage.at(name) for stage in stages if (name := stage.schema.keeps("smoothed"))]
     if not averages:
         raise ValueError("This state holds no average: end the chain with smooth_params().")
-    if params is None and len(averages) == 1:
+    # An Equinox model is of no use without its functions, which only the parameters have.
+    has_functions = any(map(outline.is_function, jax.tree.leaves(state)))
+    if params is None and len(averages) == 1 and not has_functions:
         average = trees.node_at(state, averages[0])
         return jax.tree.map(
             lambda x: trees.read(trees.unwrap(x)), average, is_leaf=trees.is_variable

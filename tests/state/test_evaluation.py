@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import chex
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -167,3 +168,9 @@ def test_a_twin_under_another_optimizer_keeps_its_own_weights():
     assert orx.slow_params(state, moved)["w"].tolist() == [1, 1]
     with pytest.warns(UserWarning, match="several optimizers"):
         orx.slow_params(state, {"w": jnp.zeros(2)})
+
+
+def test_the_smoothed_weights_of_an_equinox_model_are_a_model():
+    model = eqx.nn.MLP(1, 1, 2, 1, key=jax.random.key(0))
+    state = model, orx.smooth_params().init(eqx.filter(model, eqx.is_array))
+    assert eqx.tree_equal(orx.smoothed_params(state), model)
