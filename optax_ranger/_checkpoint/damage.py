@@ -18,13 +18,13 @@ if TYPE_CHECKING:
 
 _INDEX, _INDEX_CHECKSUM = f"{STATE_ITEM}/_METADATA", f"{manifest.ITEM}/index_crc32"
 _MISSING = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR)
-# TensorStore reports everything as a ValueError, with these codes in the text.
-_OS_ERROR = re.compile(r"(?:os_error_code='|OS error )(\d+)")
+# TensorStore reports everything as a ValueError. These are its words for bytes that it has read and
+# cannot decode, or that are not there.
 _CORRUPT = re.compile(
-    r"(DATA_LOSS|NOT_FOUND|OUT_OF_RANGE): "
-    r"|(FAILED_PRECONDITION|INVALID_ARGUMENT): .*(Error decoding|Invalid JSON|Error parsing|chunk)",
-    re.DOTALL,
+    r"(DATA_LOSS|NOT_FOUND|OUT_OF_RANGE): |Error decoding|Invalid JSON|Error parsing object member"
+    r"|; at (uncompressed )?byte \d+|Uncompressed chunk is|Requested byte range"
 )
+_OS_ERROR = re.compile(r"(?:os_error_code='|OS error )(\d+)")
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -78,6 +78,8 @@ def is_corruption(error: Exception, checkpoint: epath.Path) -> bool:
         return False
     if files.is_local(checkpoint):
         _open_every_file(str(checkpoint))
-    return any(_CORRUPT.match(str(cause)) for cause in causes(error)) or _index_is_corrupt(
-        checkpoint
+    is_known = any(
+        isinstance(cause, FileNotFoundError) or _CORRUPT.search(str(cause))
+        for cause in causes(error)
     )
+    return is_known or _index_is_corrupt(checkpoint)

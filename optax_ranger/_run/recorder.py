@@ -4,6 +4,7 @@ import collections
 import operator
 import time
 from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -17,6 +18,17 @@ from optax_ranger._run.probe import Groups, RateFinder, RateValues, Reading, spl
 
 _SECONDS_BETWEEN_DRAINS = 0.1
 _MOST_UNDRAINED = 64
+
+
+class _Pace(NamedTuple):
+    """How often rows are written. The first after a save go at once, for the replay check."""
+
+    seconds: float
+    after_a_save: int
+
+
+_ON_DISK = _Pace(2.0, 16)
+_IN_BUCKET = _Pace(30.0, 1)  # Each write is a request, and the loop waits for it.
 
 
 class _Step:
@@ -46,10 +58,11 @@ class Recorder:
     """
 
     def __init__(
-        self, history: History, display: Display, reserved: Collection[str], write_every: float
+        self, history: History, display: Display, reserved: Collection[str], is_local: bool
     ) -> None:
         self._history, self._display = history, display
-        self._reserved, self._write_every = reserved, write_every
+        self._reserved, self._pace = reserved, _ON_DISK if is_local else _IN_BUCKET
+        self._prompt_writes = self._pace.after_a_save
         self._writes = processes.is_primary()
         self.listeners: list[Callable[[Row], None]] = []
         self.last_row: int | None = None
@@ -132,11 +145,13 @@ class Recorder:
             self._pending.append(self._step)
         self._step = None
         now = time.monotonic()
-        is_time = now - self._drained_at > _SECONDS_BETWEEN_DRAINS
+        is_time = now - self._drained_at > _SECONDS_BETWEEN_DRAINS or self._prompt_writes
         if is_time or len(self._pending) >= _MOST_UNDRAINED:
             self._drained_at = now
             self.drain(wait=False)
-            if now - self._written_at > self._write_every:
+            is_prompt = bool(self._prompt_writes and self._unwritten)
+            if is_prompt or now - self._written_at > self._pace.seconds:
+                self._prompt_writes -= is_prompt
                 self._write(durable=False)
 
     def amend(self) -> Row | None:
@@ -215,6 +230,8 @@ class Recorder:
         """Waits for the closed steps and writes them."""
         self.drain(wait=True)
         self._write(durable)
+        if durable:
+            self._prompt_writes = self._pace.after_a_save
 
     def open_row(self) -> Row | None:
         """What the open step has logged so far, after all earlier steps have become rows."""

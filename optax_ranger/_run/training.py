@@ -23,9 +23,6 @@ from optax_ranger._run.rollback import Stretches
 from optax_ranger._run.saving import Saver
 from optax_ranger._run.validation import Validation
 
-# A bucket takes a request for each write, and the loop waits for it.
-_SECONDS_BETWEEN_WRITES = {True: 2.0, False: 30.0}
-
 
 class Training:
     """A run's state, step, data position, stall counts and history, with the means to keep them."""
@@ -47,8 +44,7 @@ class Training:
         self.history = History(options.folder)
         self.loggers = Loggers(options.loggers, self.notes)
         reserved = {"step", "epoch", "decay", *(["rollback"] if options.rollback else [])}
-        write_every = _SECONDS_BETWEEN_WRITES[options.folder.is_local]
-        self.recorder = Recorder(self.history, display, reserved, write_every)
+        self.recorder = Recorder(self.history, display, reserved, options.folder.is_local)
         self.recorder.listeners += [self.loggers] if self.loggers else []
         self.recorder.listeners += [self.stretches] if options.rollback else []
         # Read from the fresh state: jit may hand back the record of another, equal, optimizer.

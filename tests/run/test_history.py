@@ -187,3 +187,10 @@ def test_loggers_get_each_row_and_one_that_raises_costs_no_checkpoint(tmp_path):
     with pytest.raises(UserWarning, match="broken"):
         total(tmp_path, range(9), stop_at(4), loggers=[broken])
     assert orx.latest_step(tmp_path) == 4
+
+
+def test_the_first_rows_after_a_save_are_on_the_disk_for_the_replay_check(tmp_path):
+    def on_disk(run):
+        assert (tmp_path / "history.jsonl").read_text().count("\n") == 44
+
+    total(tmp_path, range(99), at(45, on_disk), steps=45, save_every=40)
