@@ -13,6 +13,7 @@ nav:
   - Divergence: divergence.md
   - Monitoring: monitoring.md
   - Weights: weights.md
+  - recipes.md
   - troubleshooting.md
   - Migrating: migrating.md
   - Upgrading: upgrading.md
