@@ -28,16 +28,16 @@ def _kind(entry: layout.Entry) -> str:
 
 
 def _fresh_paths(fresh: str | Iterable[str], paths: Iterable[Path]) -> set[Path]:
-    """The paths that hold one of the names, in the way of `exclude`."""
+    """The paths that hold one of the names in full: "head" must not reset "multihead"."""
     names = [fresh] if isinstance(fresh, str) or not isinstance(fresh, Iterable) else list(fresh)
-    texts, found = {path: "/".join(path).lower() for path in paths}, set()
+    texts, found = {path: f"/{'/'.join(path)}/" for path in paths}, set()
     for name in names:
         if not isinstance(name, str) or not name:
-            raise TypeError(f"fresh takes parts of paths, as in fresh=['head']; got {name!r}.")
-        matches = {path for path, text in texts.items() if name.lower() in text}
+            raise TypeError(f"fresh takes names in paths, as in fresh=['head']; got {name!r}.")
+        matches = {path for path, text in texts.items() if f"/{name.strip('/')}/" in text}
         if not matches:
             raise ValueError(
-                f"fresh has {name!r}, which is in no path of `like`. Its paths are:"
+                f"fresh has {name!r}, which is not a whole name in any path of `like`. These are:"
                 + _listed(list(map(trees.show, texts)))
             )
         found |= matches

@@ -223,8 +223,8 @@ def load_params(
             one at a time. Integers come from the best or the latest of them.
         weights: "slow" for lookahead's slow weights, which are the parameters themselves without
             a lookahead; "fast" for the parameters; or "smoothed" for `smooth_params`'s average.
-        fresh: Parts of paths, in any letter case. The leaves of `like` whose path holds one of
-            them keep their values, as a new head should.
+        fresh: Names, such as "head" or "decoder/head". The leaves of `like` whose path holds one
+            of them in full keep their values, as a new head should.
         at: The path of the parameters in the saved state, such as "generator/params". It is needed
             only where the state does not make that clear.
 

@@ -97,6 +97,13 @@ def test_like_gives_the_structure_dtypes_and_shardings(five, kind, keys_read):
     np.testing.assert_allclose(found["head"], mean_of([3, 4, 5], "head"), atol=1e-7)
 
 
+def test_a_fresh_name_does_not_match_within_another(tmp_path):
+    saved = {"head": jnp.ones(1), "multihead": jnp.ones(1), "Head": jnp.ones(1)}
+    orx.save(tmp_path, 1, saved)
+    found = orx.load_params(tmp_path, jax.tree.map(jnp.zeros_like, saved), fresh=["head"])
+    assert found == {"head": 0, "multihead": 1, "Head": 1}
+
+
 def test_the_folder_may_be_one_checkpoint(five):
     assert orx.load_params(five / "3", average=2)["count"] == 3
     with pytest.raises(ValueError, match="is one checkpoint"):
@@ -104,9 +111,9 @@ def test_the_folder_may_be_one_checkpoint(five):
 
 
 def test_fresh_leaves_keep_their_values_even_if_they_would_fit(five):
-    like = {**jax.tree.map(jnp.zeros_like, weights_at(1)), "new_Head": jnp.ones(7)}
-    for fresh in (["head"], "head"):
-        expected = {**weights_at(5), "head": like["head"], "new_Head": like["new_Head"]}
+    like = {**jax.tree.map(jnp.zeros_like, weights_at(1)), "new": {"head": jnp.ones(7)}}
+    for fresh in (["head", "new/head"], "head"):
+        expected = {**weights_at(5), "head": like["head"], "new": like["new"]}
         chex.assert_trees_all_equal(orx.load_params(five, like, fresh=fresh), expected)
 
 
@@ -122,8 +129,8 @@ def test_fresh_leaves_keep_their_values_even_if_they_would_fit(five):
         ({"weights": "smoothed"}, ValueError, "smooth_params"),
         ({"at": "0/neck"}, ValueError, "0/neck"),
         ({"fresh": ["head"]}, ValueError, "fresh needs `like`"),
-        ({"like": {"head": np.ones(3)}, "fresh": ["haed"]}, ValueError, "'haed', which is in no"),
-        ({"like": {"head": np.ones(3)}, "fresh": [0]}, TypeError, "fresh takes parts of paths"),
+        ({"like": {"head": np.ones(3)}, "fresh": ["haed"]}, ValueError, "'haed', which is not"),
+        ({"like": {"head": np.ones(3)}, "fresh": [0]}, TypeError, "fresh takes names"),
         (
             {"like": {"head": np.ones(4)}},
             orx.CheckpointMismatch,
