@@ -16,6 +16,11 @@ from benchmarks import toy
 from benchmarks.faults import in_child, outcome_of
 from optax_ranger._run.data.position import DataPosition
 
+OPTIMIZERS = [
+    pytest.param(name, marks=[] if name == "ranger" else pytest.mark.slow)
+    for name in toy.OPTIMIZERS
+]
+
 
 def test_the_toy_run_crosses_every_event(unbroken):
     history = unbroken()[1]
@@ -28,7 +33,7 @@ def test_the_toy_run_crosses_every_event(unbroken):
     assert [row["epoch"] for row in history] == [1] * 5 + [2] * 5 + [3] * 2
 
 
-@pytest.mark.parametrize("name", toy.OPTIMIZERS)
+@pytest.mark.parametrize("name", OPTIMIZERS)
 def test_run_resumes_at_every_step(name, tmp_path, unbroken):
     for step in range(1, toy.STEPS + 1):
         run = toy.train(tmp_path, toy.create(name), stop=step)
@@ -36,7 +41,7 @@ def test_run_resumes_at_every_step(name, tmp_path, unbroken):
     assert outcome_of(run) == unbroken(name)
 
 
-@pytest.mark.parametrize("name", toy.OPTIMIZERS)
+@pytest.mark.parametrize("name", OPTIMIZERS)
 def test_orbax_alone_resumes_at_every_step(name, tmp_path, unbroken):
     for step in range(1, toy.STEPS + 1):
         with ocp.CheckpointManager(tmp_path) as manager:
@@ -63,6 +68,7 @@ def _train_until_signal(directory, number, at):
     os._exit(0)  # A run that was interrupted must not get here.
 
 
+@pytest.mark.slow
 def test_sigterm_after_steps_4_6_and_9_each_in_a_new_process(tmp_path, unbroken):
     for at in (4, 6, 9):
         assert in_child(_train_until_signal, tmp_path, signal.SIGTERM, at) == 143
@@ -70,6 +76,7 @@ def test_sigterm_after_steps_4_6_and_9_each_in_a_new_process(tmp_path, unbroken)
     assert outcome_of(toy.train(tmp_path)) == unbroken()
 
 
+@pytest.mark.slow
 def test_sigkill_loses_only_the_unsaved_steps_and_leaves_no_lock(tmp_path, unbroken):
     assert in_child(_train_until_signal, tmp_path, signal.SIGKILL, 8) == -signal.SIGKILL
     run = toy.train(tmp_path)

@@ -84,11 +84,13 @@ def test_an_error_in_a_background_save_is_never_swallowed(leave, tmp_path, monke
     assert steps_in(tmp_path) == [1]
 
 
+@pytest.mark.slow
 def test_a_sample_of_the_kills(tmp_path):
     tally = faults.kills(tmp_path, 3, seed=0)
     assert (tally["kills"], tally["wrong"]) == (3, 0)
 
 
+@pytest.mark.slow
 def test_a_sample_of_the_damages(tmp_path):
     tally = faults.damages(tmp_path, 18, seed=0)
     assert tally["wrong"] == 0
@@ -96,6 +98,7 @@ def test_a_sample_of_the_damages(tmp_path):
 
 
 @pytest.mark.parametrize("obstacle", ["size limit", "unwritable"])
+@pytest.mark.slow
 def test_a_save_that_cannot_be_written_raises_and_the_run_resumes_once_mended(obstacle):
     with tempfile.TemporaryDirectory() as root:  # pytest's own folder is closed to other users.
         os.chmod(root, 0o755)
@@ -121,6 +124,7 @@ def _die_and_leave_a_worker(directory):
     os._exit(run.step)
 
 
+@pytest.mark.slow
 def test_a_forked_worker_does_not_keep_a_dead_runs_lock(tmp_path):
     try:
         assert faults.in_child(_die_and_leave_a_worker, tmp_path) == 0
