@@ -82,7 +82,7 @@ def main():
                 run.validate({"loss": evaluate(smoothed, held_out)})
 
     best = orx.load_params(args.dir, model, step="best", weights="smoothed")
-    print(f"The mean squared error is {evaluate(best, held_out):.4f}, of which the noise is 0.01.")
+    print(f"The mean squared error is {evaluate(best, held_out):.4f}; the noise gives about 0.01.")
 
 
 if __name__ == "__main__":
