@@ -42,7 +42,8 @@ def interleaved(contenders, steps, rounds):
 
 @functools.partial(jax.jit, static_argnums=1)
 def _keep_busy(x, passes):
-    return jax.lax.fori_loop(0, passes, lambda _, x: jnp.sin(x), x)
+    # Without the addition XLA counts no arithmetic, and a CPU runs it before the call returns.
+    return jax.lax.fori_loop(0, passes, lambda _, x: jnp.sin(x + 1), x)
 
 
 def on_device(contenders, steps, rounds, filler_size=2**28):
