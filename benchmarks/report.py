@@ -106,7 +106,7 @@ def _compiler_rows(result):
 
 def write_compilers():
     paths = (RESULTS / "compilers").glob("*.json")
-    order = ["steps", "training", "helpers", "workarounds"]
+    order = ["steps", "training", "helpers"]
     paths = sorted(paths, key=lambda path: (order.index(path.stem.split("-")[1]), path.stem))
     results = [json.loads(path.read_text()) for path in paths]
     header = ["Compiled for", "Program", "Temporary memory", "Peak memory", "Arrays moved"]

@@ -112,7 +112,8 @@ def _compact_step(
     new = jnp.where(window.is_first, 0, cast(old, dtype)) + moved
     if old.dtype == jnp.bfloat16:
         new = rounding.stochastic_bfloat16(new, seed)
-    return window.update(u, moved - cast(new, dtype)), new
+    # In float32, `u` is within half a last place of `moved`, and a CPU would store the latter.
+    return window.update(u, (u if p.dtype == dtype else moved) - cast(new, dtype)), new
 
 
 def _snapshots(
