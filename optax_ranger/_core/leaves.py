@@ -104,7 +104,7 @@ def widen(tree: optax.Params) -> optax.Params:
         if not is_trained(x):
             return x
         if isinstance(x, jax.ShapeDtypeStruct):
-            return x.update(dtype=working_dtype(x), weak_type=False)  # type: ignore[no-untyped-call]
+            return x.update(dtype=working_dtype(x), weak_type=False)
         return cast(x, working_dtype(x))
 
     return map_numeric(widened, tree)

@@ -49,7 +49,7 @@ def exclude(*names: str | re.Pattern[str], min_ndim: int = 0) -> Callable[[optax
     def is_named(path: str) -> bool:
         return any(pattern.search(path) for pattern in patterns)
 
-    def keeps(keys: jax.tree_util.KeyPath, leaf: object) -> bool:
+    def keeps(keys: tuple[object, ...], leaf: object) -> bool:
         path = "/".join(map(trees.key_name, keys))
         value = trees.unwrap(leaf)
         ndim = len(getattr(value, "shape", ())) if is_numeric(value) else 0

@@ -48,7 +48,8 @@ def round_to(x: jax.Array, dtype: DTypeLike) -> jax.Array:
 
     XLA may drop a cast to 16 bits and back as excess precision, but never `reduce_precision`.
     """
-    return jax.lax.reduce_precision(x, 8, jnp.finfo(dtype).nmant).astype(dtype).astype(x.dtype)
+    digits = jnp.finfo(dtype).nmant  # type: ignore[no-untyped-call]
+    return jax.lax.reduce_precision(x, 8, digits).astype(dtype).astype(x.dtype)
 
 
 def _upper_half_by_value(bits: jax.Array) -> jax.Array:

@@ -14,7 +14,7 @@ def _centralized(g: jax.Array, min_ndim: jax.typing.ArrayLike) -> jax.Array:
     if g.ndim < 2 or g.size == 0:
         return g
     mean = jnp.mean(g, tuple(range(g.ndim - 1)), keepdims=True)
-    return g - jnp.where(g.ndim >= min_ndim, mean, 0)
+    return g - jnp.where(jnp.less_equal(min_ndim, g.ndim), mean, 0)
 
 
 def centralize_gradients(

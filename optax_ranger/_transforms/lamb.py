@@ -209,7 +209,8 @@ def scale_by_lamb(
         operands = {
             i: (leaves.gradients[i], store.stored[i], leaves.params[i]) for i in leaves.trained
         }
-        layers, ratios, steps = {}, {}, {}
+        layers, steps = {}, {}
+        ratios: dict[int, jax.Array] = {}
         for group in xla.stackable(operands, options):
             own = options[group[0]]
             for i in group:

@@ -45,7 +45,7 @@ def _is_narrow(p: object) -> bool:
 
 def _unit(p: jax.Array, dtype: jax.typing.DTypeLike) -> xla.Pair:
     """A residual's unit and its reciprocal: for bfloat16, a 65,536th of the last place of `p`."""
-    info = jnp.finfo(dtype)
+    info = jnp.finfo(dtype)  # type: ignore[no-untyped-call]
     # float16 has digits to spare, and needs room, since its subnormals are rounded twice.
     digits = min(info.nmant + 16, 24)
     lowest = (127 + max(info.minexp, _LOWEST_EXPONENT)) << 23

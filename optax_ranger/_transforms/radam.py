@@ -121,7 +121,7 @@ def scale_by_radam(
         fields = moments.init_counts() | storage.init(params, mu_dtype, compact, amsgrad)
         if compact:
             return compact_class(**fields, **storage.init_scalars(b1, b2))
-        return ScaleByRAdamState(**{"nu_max": None} | fields)
+        return ScaleByRAdamState(nu_max=fields.pop("nu_max", None), **fields)
 
     def coefficients(count: jax.Array, decay: ArrayLike) -> Coefficients:
         c = moments.coefficients(count, b1, b2, eps, eps_root, decay, nesterov)

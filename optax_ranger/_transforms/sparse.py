@@ -9,9 +9,7 @@ from optax_ranger._core.leaves import Leaves, cast, is_gradient, update_dtype, w
 from optax_ranger._core.rows import RowGradient
 
 
-def _dense(
-    keys: jax.tree_util.KeyPath, rows: jax.Array | RowGradient, table: jax.Array
-) -> jax.Array:
+def _dense(keys: tuple[object, ...], rows: jax.Array | RowGradient, table: jax.Array) -> jax.Array:
     if not isinstance(rows, RowGradient):
         return rows
     table = jnp.asarray(table)
