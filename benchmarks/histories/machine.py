@@ -106,7 +106,8 @@ class Histories(stateful.RuleBasedStateMachine):
                         if count == after and early:
                             early(run)
                         self.program.take_step(run, batch)
-                        if self.workers.fate:  # So the loop could not know whether the epoch ends.
+                        # After a signal the end of a stream is not believed, even a true one.
+                        if self.workers.fate or self.sent:
                             self.excuses.add("last_in_epoch")
                         if count == after and late:
                             late(run)

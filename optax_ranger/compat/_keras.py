@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
-import chex
 import jax
 import optax
 
@@ -175,7 +174,7 @@ def _rectified_adam(s: Settings, lr_decay: LRDecay | None) -> _Optimizer:
     if total := s.amount("total_steps"):
         shape = total, s.number("warmup_proportion", least=0, most=1), s.amount("min_lr")
 
-        def ramp(count: chex.Numeric) -> chex.Numeric:
+        def ramp(count: jax.typing.ArrayLike) -> jax.typing.ArrayLike:
             return warmup_linear_decay_schedule(at(peak, count), *shape)(count)  # type: ignore[arg-type]
 
         rate = ramp

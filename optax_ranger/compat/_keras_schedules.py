@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import cast
 
-import chex
+import jax
 import optax
 
 from optax_ranger.compat._keras_forms import class_and_config
@@ -101,7 +101,7 @@ _SCHEDULES: dict[str, tuple[Callable[[Settings], optax.Schedule], Mapping[str, o
 }
 
 
-def at(value: optax.ScalarOrSchedule, count: chex.Numeric) -> chex.Numeric:
+def at(value: optax.ScalarOrSchedule, count: jax.typing.ArrayLike) -> jax.typing.ArrayLike:
     """Evaluates a constant or a schedule."""
     return value(count) if callable(value) else value
 

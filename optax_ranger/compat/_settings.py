@@ -6,11 +6,13 @@ import re
 import reprlib
 import warnings
 from collections.abc import Collection, Mapping
-from typing import SupportsFloat
+from typing import SupportsFloat, TypeVar
 
 import numpy as np
 
 from optax_ranger._core import checks
+
+_Choice = TypeVar("_Choice", bound=str)
 
 LOSS_SCALING = "compute gradients with flax.training.dynamic_scale.DynamicScale, or use bfloat16"
 
@@ -118,12 +120,12 @@ class Settings:
         """The value as a truth value."""
         return self.get(name) is not None and flag(name, self[name])
 
-    def choice(self, name: str, choices: Collection[str]) -> str:
+    def choice(self, name: str, choices: Collection[_Choice]) -> _Choice:
         """The value, which must be one of `choices`."""
         value = self[name]
         if not isinstance(value, str) or value not in choices:
             raise ValueError(f"{name} must be one of {', '.join(choices)}; got {brief(value)}.")
-        return value
+        return next(choice for choice in choices if choice == value)
 
     def items(self, name: str) -> list[object]:
         """The value as a list: one value is a list of one, and None is empty."""
