@@ -19,7 +19,7 @@ _Scalars = TypeVar("_Scalars")
 Pair = tuple[jax.Array, jax.Array]
 
 FOLD = 16
-_FOLD_FROM_SIZE = 2**13
+_FOLD_FROM_SIZE = 2**16
 _VECTOR = 16
 _STACK_UP_TO = 2**13
 # Merged leaves wait for one another's gradients, which for large ones would cost memory.

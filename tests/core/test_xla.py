@@ -61,7 +61,7 @@ def test_round_to_is_numpys_rounding(dtype):
 
 
 @pytest.mark.parametrize(
-    ("shape", "axes"), [(LARGE, (0, 1)), (LARGE, (1,)), ((2**14,), (0,)), ((7, 5), (0,))]
+    ("shape", "axes"), [(LARGE, (0, 1)), (LARGE, (1,)), ((2**16,), (0,)), ((7, 5), (0,))]
 )
 def test_sums_are_the_plain_ones_on_every_platform(shape, axes):
     x = normal(shape)
