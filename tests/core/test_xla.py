@@ -115,7 +115,14 @@ def kernels(tx):
         ("divide_by_root", temporary_memory, orx.ranger(0.1, compact=True)),
         ("write_in_turn", temporary_memory, orx.radam(0.1, compact=True)),
         ("stackable", lambda tx: len(kernels(tx)), orx.lamb(0.1)),
-        ("unstack", lambda tx: len(set(kernels(tx))), orx.radam(0.1, compact=True)),
+        pytest.param(
+            "unstack",
+            lambda tx: len(set(kernels(tx))),
+            orx.radam(0.1, compact=True),
+            marks=pytest.mark.skipif(
+                jax.__version_info__ < (0, 11), reason="it gains nothing there"
+            ),
+        ),
     ],
 )
 def test_without_it_a_step_costs_much_more(name, cost, tx):
@@ -126,12 +133,9 @@ def test_without_it_a_step_costs_much_more(name, cost, tx):
 
 @pytest.mark.slow
 def test_without_runtime_true_the_norms_overflow():
-    def update(p):
-        tx = orx.lamb(0.1)
-        return tx.update(jnp.ones_like(p), tx.init(p), p)[0]
-
     def is_right():
-        return np.allclose(jax.jit(update)(np.float32(1e20)), -1e19)
+        tx, p = orx.lamb(0.1), np.float32(1e20)
+        return np.allclose(jax.jit(tx.update)(np.float32(1), tx.init(p), p)[0], -1e19)
 
     assert is_right()
     with without("runtime_true"):

@@ -89,12 +89,15 @@ def test_mixed_tree_is_right_in_one_strict_trace_with_donation(case):
             case.expected(), params[name], later[name], gradients[name]
         )
         assert updates[name].dtype == params[name].dtype
+        size = np.abs(expected)
+        if case.factory is orx.with_master_weights:  # Its formula makes up for all earlier errors.
+            size = size.sum(0)
         # One rounding, on top of the error of float32.
         np.testing.assert_allclose(
             formulas.wide(updates[name]),
             expected,
             rtol=float(jnp.finfo(params[name].dtype).eps) / 2,
-            atol=case.tolerance * np.abs(expected).max(initial=0) if case.is_compact else 1e-6,
+            atol=case.tolerance * size.max(initial=0) if case.is_compact else 1e-6,
             err_msg=name,
         )
     assert updates["absent"] is updates["frozen"] is None
