@@ -91,7 +91,8 @@ def on_its_device(entry: Entry, array: Array, like: object) -> Array:
 def _weakly_typed(x: jax.Array) -> jax.Array:
     # JAX has no cast to a weak type, but `full_like` keeps that of a Python number.
     number = np.zeros((), x.dtype).item()
-    return jnp.vectorize(lambda value: jax.lax.full_like(number, value))(x)
+    weak: jax.Array = jnp.vectorize(lambda value: jax.lax.full_like(number, value))(x)
+    return weak
 
 
 def _empty(entry: Entry) -> np.ndarray:

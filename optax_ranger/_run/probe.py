@@ -73,7 +73,7 @@ class Reading:
         self._floats: list[str] = []
         self._others: list[str] = []
         floats: list[jax.Array] = []
-        others = []
+        others: list[jax.Array] = []
         for name, rate in rates.items():
             floats += _rate_scalars(rate)
             self._rates.append((name, rate.rate_settings, rate.last_rate is not None, len(floats)))

@@ -208,7 +208,8 @@ class Recorder:
                 if rate.counters != before.counters and closed and rate.has_decayed_since(before):
                     for key in ("decay", f"decay/{name}")[: 1 + bool(name)]:
                         decays[key] = _joined(decays.get(key), entry.cause)
-                    old = decayed.setdefault(name, before.scale if rate.last is None else rate.last)
+                    decayed.setdefault(name, before.scale if rate.last is None else rate.last)
+                    old = decayed[name]
                     decayed[name] = np.multiply(old, rate.scale) / np.maximum(before.scale, 1e-300)
                     self._display.tell_decay(
                         step.number, name, entry.cause, rate, old, decayed[name]

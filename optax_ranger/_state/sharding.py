@@ -45,7 +45,7 @@ def init_sharded(tx: optax.GradientTransformation, params: optax.Params) -> opta
     meshes = {leaf.sharding.mesh for leaf in placed.values()}
     if len(meshes) > 1:
         raise ValueError(f"params must lie on one mesh, and lie on {len(meshes)}: {meshes}.")
-    replicated = NamedSharding(meshes.pop(), PartitionSpec())  # type: ignore[no-untyped-call]
+    replicated = NamedSharding(meshes.pop(), PartitionSpec())
 
     def sharding_of(path: trees.Path, leaf: jax.ShapeDtypeStruct) -> NamedSharding:
         mirrored = (placed.get(path[start:]) for start in range(len(path) + 1))

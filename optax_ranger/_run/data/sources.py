@@ -45,7 +45,8 @@ def _may_hold_buffer(kind: type) -> bool:
 
 
 def _own_leaf(leaf: Any) -> object:
-    if isinstance(leaf, np.ndarray) or not _may_hold_buffer(type(leaf)):
+    kind: type = type(leaf)
+    if isinstance(leaf, np.ndarray) or not _may_hold_buffer(kind):
         return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
     new = copy.copy(leaf)
     if isinstance(leaf, MutableMapping):
