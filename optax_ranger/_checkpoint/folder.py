@@ -217,6 +217,6 @@ def _check_name(text: str, is_local: bool) -> None:
     wildcards = "" if is_local else r"[][*?#\x00-\x1f]|"
     if found := re.search(rf"{backslash}{wildcards}[\ud800-\udfff]|\.__lock(?=/|$)", text):
         raise CheckpointError(
-            f"Checkpoints cannot be kept at {text!r}, because the storage libraries misread the "
+            f"{text} cannot hold checkpoints, because the storage libraries misread the "
             f"{found[0]!r} in it. Rename the folder, or use another."
         )

@@ -273,7 +273,9 @@ class Loop:
         if validated:
             training.is_stalled_out = training.validation.should_stop(training.state)
         save = self._is_planned() or self.stop_asked or self._is_finished()
-        is_due, self._must_stop = self._clock.tick(save, training.saver.time_to_save)
+        is_due, self._must_stop = self._clock.tick(
+            save, training.saver.time_to_save, training.wait_for_device
+        )
         save = save or is_due or self._must_stop
         if not (save or validated) and training.data.goes_on():  # Most steps end here.
             recorder.commit()

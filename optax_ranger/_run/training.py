@@ -3,6 +3,8 @@
 import logging
 import time
 
+import jax
+
 from optax_ranger._checkpoint import compare, plain, processes, reading, writing
 from optax_ranger._checkpoint.folder import Folder
 from optax_ranger._checkpoint.manifest import Metrics, Outcome, RunRecord
@@ -60,6 +62,10 @@ class Training:
         """Tells the learning rates, if there are any, that epochs have ended."""
         for _ in range(count if locate.rate_states(self.state) else 0):
             self.state = events.end_epoch(self.state)
+
+    def wait_for_device(self) -> None:
+        """Returns once the steps that were dispatched are done."""
+        jax.block_until_ready(self.state)
 
     def restore(self, folder: Folder, steps: list[int]) -> Restored:
         """Goes on from the newest valid one of `steps` in `folder`. Nothing on disk changes."""

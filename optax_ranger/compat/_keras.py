@@ -175,7 +175,7 @@ def _rectified_adam(s: Settings, lr_decay: LRDecay | None) -> _Optimizer:
         shape = total, s.number("warmup_proportion", least=0, most=1), s.amount("min_lr")
 
         def ramp(count: jax.typing.ArrayLike) -> jax.typing.ArrayLike:
-            return warmup_linear_decay_schedule(at(peak, count), *shape)(count)  # type: ignore[arg-type]
+            return at(warmup_linear_decay_schedule(at(peak, count), *shape), count)  # type: ignore[arg-type]
 
         rate = ramp
     return radam(

@@ -103,7 +103,8 @@ _SCHEDULES: dict[str, tuple[Callable[[Settings], optax.Schedule], Mapping[str, o
 
 def at(value: optax.ScalarOrSchedule, count: jax.typing.ArrayLike) -> jax.typing.ArrayLike:
     """Evaluates a constant or a schedule."""
-    return value(count) if callable(value) else value
+    found: jax.typing.ArrayLike = value(count) if callable(value) else value
+    return found
 
 
 def scalar_or_schedule(name: str, value: object, batches: int = 1) -> optax.ScalarOrSchedule:

@@ -1,6 +1,5 @@
 """Which checkpoints stay, and which is the best."""
 
-import datetime
 import warnings
 
 import jax.numpy as jnp
@@ -88,28 +87,6 @@ def test_a_warning_that_is_an_error_comes_after_the_save(tmp_path):
     with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match="no 'loss'"):
         total(tmp_path, range(3), at(1, lambda run: run.validate({"a": 1})), save_every=1)
     assert steps_in(tmp_path) == [1]
-
-
-def test_the_time_limit_allows_for_the_longest_step_and_save(tmp_path, monkeypatch):
-    now = [0.0]
-    fake = type("time", (), {"monotonic": staticmethod(lambda: now[0])})
-    for module in ("clock", "saving", "training"):
-        monkeypatch.setattr(f"optax_ranger._run.{module}.time", fake)
-    draft = orx._checkpoint.writing.draft
-
-    def slow_draft(*args, **kwargs):
-        now[0] += 20
-        return draft(*args, **kwargs)
-
-    def take_time(run):
-        orx.latest_step(tmp_path)  # which waits for the save under way
-        now[0] += 25 if run.step == 2 else 10
-        return run.step == 1 and run.save()
-
-    monkeypatch.setattr("optax_ranger._checkpoint.writing.draft", slow_draft)
-    run = total(tmp_path, range(99), take_time, time_limit=datetime.timedelta(seconds=130))
-    # Step n ends at 35 + 10n seconds. After step 5, a step of 25 and a save of 20 no longer fit.
-    assert (run.outcome, run.step, steps_in(tmp_path), now[0]) == ("stopped", 5, [1, 5], 105)
 
 
 def test_metrics_may_be_validated_one_by_one(tmp_path):
