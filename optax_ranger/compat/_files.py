@@ -20,6 +20,9 @@ _FENCE = re.compile(r"^[ \t]*(```|~~~)[`~]*[ \t]*[\w+-]*[ \t]*$", re.MULTILINE)
 _INLINE_CODE = re.compile(r"\s*+`++([^`]++)`++\s*+")
 # A model card lists the dict after "- optimizer:".
 _DICT_START = re.compile(r"\s*+(?:(?:[-*] +)?optimizer: *)?(?=[{\[])")
+_CARD_OPTIMIZER = re.compile(r"^[ \t]*+(?:[-*] +)?optimizer:", re.MULTILINE)
+# The line that follows it, which does not affect the update.
+_CARD_PRECISION = re.compile(r"^[ \t]*+(?:[-*] +)?training_precision: *\w+[ \t]*$", re.MULTILINE)
 _PYTHON_SPELLING = re.compile(
     r"""(?P<unchanged>"(?:[^"\\]|\\.)*+"?)
       | '(?P<text>(?:[^'\\]|\\.)*+)'
@@ -80,6 +83,9 @@ def from_json(config: JsonConfig) -> dict[str, object]:
         where = "config"
     else:
         text = read(where)
+    if (count := len(_CARD_OPTIMIZER.findall(text))) > 1:
+        raise ValueError(f"{where} has {count} 'optimizer:' lines. Pass only the one to translate.")
+    text = _CARD_PRECISION.sub("", text)
     if start := _DICT_START.match(text):
         text = re.sub(r"\S", " ", start[0]) + text[start.end() :]
     try:
@@ -87,6 +93,11 @@ def from_json(config: JsonConfig) -> dict[str, object]:
     except RecursionError:
         raise ValueError(f"{where} nests too deeply for a configuration.") from None
     except ValueError as error:
+        if isinstance(error, json.JSONDecodeError) and error.msg == "Extra data":
+            raise ValueError(
+                f"{where} is not valid JSON: it must hold one dict and nothing else, but goes on "
+                f"with {brief(error.doc[error.pos :])} at line {error.lineno}."
+            ) from None
         raise ValueError(f"{where} is not valid JSON: {error}.") from None
     if not isinstance(settings, dict):
         raise ValueError(f"{where} must hold one JSON object, got {brief(settings)}.")

@@ -72,10 +72,31 @@ def _warm_up(s: Settings) -> optax.Schedule:
     """The `WarmUp` of Hugging Face Transformers."""
     peak, power = s.number("initial_learning_rate", least=0), s.number("power", above=0)
     steps = _steps(s, "warmup_steps", above=0)
-    after = scalar_or_schedule("decay_schedule_fn", s["decay_schedule_fn"])
+    after = scalar_or_schedule("decay_schedule_fn", _after_warm_up(s["decay_schedule_fn"]))
     return optax.join_schedules(
         [lambda count: peak * (count / steps) ** power, lambda count: at(after, count)], [steps]
     )
+
+
+def _after_warm_up(schedule: object) -> object:
+    """Transformers subtracts the warm-up from the run's steps, which may leave none to decay in."""
+    if not isinstance(schedule, Mapping):
+        return schedule
+    kind, config = class_and_config(schedule)
+    if config.get("decay_steps") is None:
+        return schedule
+    if (steps := number("decay_steps", config["decay_steps"])) > 0:
+        return schedule
+    cause = (
+        f"The {kind} inside WarmUp has decay_steps={steps:g}, which Transformers writes when a run "
+        "is no longer than its warm-up."
+    )
+    remedy = "For a longer run, set decay_steps to its number of steps less warmup_steps."
+    if kind != "PolynomialDecay" or steps == 0:
+        raise ValueError(f"{cause} That defines no decay after the warm-up. {remedy}")
+    end = config.get("end_learning_rate", _SCHEDULES[kind][1]["end_learning_rate"])
+    warn(f"{cause} As in Keras, the learning rate is {brief(end)} after the warm-up. {remedy}")
+    return {**schedule, "config": {**config, "initial_learning_rate": end, "decay_steps": 1}}
 
 
 _SPAN = {"initial_learning_rate": None, "decay_steps": None}

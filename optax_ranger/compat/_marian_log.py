@@ -3,6 +3,8 @@
 import re
 from collections.abc import Collection
 
+from optax_ranger.compat._settings import warn
+
 _TAG = "[config]"
 _HAS_OPTION = re.compile(r"^[^#\n]*?\[config\] +[\w-]+:", re.MULTILINE)
 # An entry also begins at a timestamp, so a log can be read after its line breaks were lost.
@@ -10,6 +12,8 @@ _BOUNDARY = re.compile(
     r"\n|\[[^][\n]{0,20}\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d[^][\n]{0,40}\]|(?=\[config\])"
 )
 _OPTION = re.compile(r"([\w-]+):( |$)")
+_CLOSING = re.compile(r"workspace:|(Model is being|Loaded model has been) created")
+_ELLIPSIS = re.compile(r"[\[(<]?(\.{3,}|…)[])>]?")
 
 
 def is_log(text: str) -> bool:
@@ -19,8 +23,15 @@ def is_log(text: str) -> bool:
 
 def yaml_in(log: str, options: Collection[str]) -> str:
     """Returns the `[config]` entries as YAML, with any of `options` that have lost their tag."""
+    entries = [entry.strip() for entry in _BOUNDARY.split(log)]
+    for gap in _gaps(entries, options):
+        warn(
+            f"The log's [config] lines are cut off {gap}. The missing options get Marian's "
+            "defaults, or their values from an earlier start in the log, which may not be those "
+            "of the run. Pass all the [config] lines, or the .yml file saved beside the model."
+        )
     lines = []
-    for entry in map(str.strip, _BOUNDARY.split(log)):
+    for entry in entries:
         line = entry.removeprefix(_TAG).removeprefix(" ")
         is_tagged = entry.startswith(_TAG)
         if option := _OPTION.match(line):
@@ -33,3 +44,22 @@ def yaml_in(log: str, options: Collection[str]) -> str:
         elif is_tagged and line.startswith(" "):  # The other entries are remarks.
             lines.append(line)
     return "\n".join(lines)
+
+
+def _gaps(entries: list[str], options: Collection[str]) -> list[str]:
+    """Says where `options` may be missing. Marian prints all of its options, in sorted order."""
+    gaps: list[str] = []
+    has_start, is_open, last = False, False, ""
+    for entry in entries:
+        line = entry.removeprefix(_TAG).removeprefix(" ")
+        if _CLOSING.match(line):
+            is_open = False
+        elif entry.startswith(_TAG) and (option := _OPTION.match(line)):
+            last = option[1]
+            if not has_start and last > min(options):
+                gaps.append(f"before {last}")
+            has_start, is_open = True, last <= max(options)
+        elif is_open and _ELLIPSIS.fullmatch(line):
+            gaps.append(f"after {last}")
+        has_start = has_start or "[marian]" in entry
+    return list(dict.fromkeys([*gaps, f"after {last}"] if is_open else gaps))

@@ -107,7 +107,8 @@ def read(config: MarianConfig) -> Settings:
     elif isinstance(config, Mapping):
         paths, given = _listed(config.get("config") or []), _known(config)
     elif isinstance(config, list | tuple) and all(isinstance(word, str) for word in config):
-        flags = _command_line.flags_of(config, {*DEFAULTS, "config"})
+        words = _command_line.unwrapped(config, DEFAULTS)
+        flags = _command_line.flags_of(words, {*DEFAULTS, "config"})
         if flags.get("config") == []:
             raise ValueError("config (-c) needs the path of a YAML file.")
         paths = [*flags.get("config", [])]
@@ -121,7 +122,7 @@ def read(config: MarianConfig) -> Settings:
 
 
 def _pasted(config: str) -> MarianConfig:
-    """Reads a string as a log, as YAML or as a command line. objectthing else is a path."""
+    """Reads a string as a log, as YAML or as a command line. Anything else is a path."""
     text = _files.tidy(config)
     keys = set(_YAML_KEY.findall(text))
     is_yaml = _marian_log.is_log(text) or not keys.isdisjoint(DEFAULTS)

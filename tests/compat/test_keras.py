@@ -195,6 +195,27 @@ def test_json_text_and_files_give_the_same_optimizer_as_a_dict(form, tmp_path):
     assert float(tx.update(np.float32(1), start(tx))[0]) == -0.25
 
 
+def card(decay_steps, end=0.125):
+    decay = serialized(
+        "PolynomialDecay", initial_learning_rate=1, decay_steps=decay_steps, end_learning_rate=end
+    )
+    rate = serialized("WarmUp", initial_learning_rate=1, decay_schedule_fn=decay, warmup_steps=4)
+    return f"- optimizer: { {'name': 'SGD', 'learning_rate': rate} }\n"
+
+
+@pytest.mark.parametrize("end", [0, 0.125])
+def test_a_warm_up_longer_than_its_run_ends_at_the_final_rate_as_in_keras(end):
+    with pytest.warns(UserWarning, match="decay_steps=-3.*no longer than its warm-up"):
+        tx = compat.from_keras(card(-3, end))
+    expected = [n / 4 if n < 4 else (1 - end) * (1 - min(n - 4, -3) / -3) + end for n in range(7)]
+    assert rates(tx, start(tx), 7)[0] == pytest.approx(expected)
+
+
+def test_a_card_may_include_its_line_about_precision():
+    tx = compat.from_keras(card(2, 0) + "- training_precision: float32\n")
+    assert rates(tx, start(tx), 7)[0] == pytest.approx([0, 0.25, 0.5, 0.75, 1, 0.5, 0])
+
+
 CYCLE = serialized("PolynomialDecay", initial_learning_rate=1, decay_steps=2, cycle=True)
 
 
@@ -228,6 +249,10 @@ CYCLE = serialized("PolynomialDecay", initial_learning_rate=1, decay_steps=2, cy
         (serialized("RectifiedAdam", sma_threshold=3), "sma_threshold"),
         ("{'class_name': 'Adam'", "not valid JSON.*line 1"),
         ("{'name': 'Adam', 'learning_rate': abs(-1)}", "not valid JSON"),
+        (card(0), "inside WarmUp has decay_steps=0.*no longer than its warm-up"),
+        (card(2) + "- training_precision: float32\n" + card(3), "2 'optimizer:' lines"),
+        (card(2) + "- learning_rate: 0.1", "one dict.*'- learning_rate: 0.1' at line 2"),
+        ("{'name': 'SGD'} {'name': 'Adam'}", "one dict.*Adam"),
         ("[1]", "one JSON object"),
         pytest.param("[" * 900_000, "nests too deeply", id="deep"),
         pytest.param("{" + " " * 1_000_000 + "}", "over 1 MB", id="long"),

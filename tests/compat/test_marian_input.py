@@ -109,6 +109,15 @@ COMMANDS = {
     "CRLF and continuations": "\ufeffmarian " + FLAGS.replace(" --", " \\ \r\n  --") + " \\\r\n",
     "lost backslashes": "marian\n" + FLAGS.replace(" ", "\n"),
     "continuation prompts": "$ marian " + FLAGS.replace(" --", " \\\n> --"),
+    "lines wrapped before values": (
+        "marian --type\ntransformer -t a.de\na.en --transformer-ffn-activation\nswish\n--optimizer\n"
+        f"adam {FLAGS}"
+    ),
+    "a shell in a list of words": ["srun", "bash", "-c", f"marian {FLAGS}"],
+    "ssh": f'ssh -c aes128-ctr host "cd run && marian {FLAGS}"',
+    "sbatch": f'sbatch -c 8 --wrap="marian {FLAGS}"',
+    "an image named marian": f"docker run marian sh -c 'marian {FLAGS}'",
+    "a shell among the values": f"marian --valid-script-args sh 'marian -l 1' {FLAGS}",
     "a code fence": f"```bash\nmarian {FLAGS}\n```",
     "inline code": f"`marian {FLAGS}`",
     "a Makefile": f"train:\n\tmarian {FLAGS}\n",
@@ -165,11 +174,49 @@ def test_yaml_and_logs_are_read_as_text_and_as_files(saved, form):
     assert program(PASTED[form](REAL.read_text())) == program(REAL_SETTINGS)
 
 
-@pytest.mark.parametrize(
-    "text", ["lr-decay: 0.5", "{lr-decay: 0.5}", '{"lr-decay":0.5}', "[config] lr-decay: 0.5"]
-)
+@pytest.mark.parametrize("text", ["lr-decay: 0.5", "{lr-decay: 0.5}", '{"lr-decay":0.5}'])
 def test_one_line_of_yaml_is_not_taken_for_a_path(text):
     assert program(text) == program({"lr-decay": 0.5})
+
+
+# Marian prints every option in sorted order, from `after` to `workspace`.
+WHOLE_LOG = as_log(yaml.safe_dump(CLEAN | {"after": "0e", "vocabs": ["a"], "workspace": 2048}))
+HEAD, TAIL = WHOLE_LOG.split("lr-warmup: 16000\n")
+CUT_LOGS = {
+    "at the end": (HEAD, ["after lr-decay-start"], {"lr-warmup": 0, "valid-metrics": None}),
+    "in a value": (
+        HEAD + "lr-warmup: 16",
+        ["after lr-warmup"],
+        {"lr-warmup": 16, "valid-metrics": None},
+    ),
+    "at the start": (
+        WHOLE_LOG[WHOLE_LOG.index("[config] learn-rate") :],
+        ["before learn-rate"],
+        {"clip-norm": 1},
+    ),
+    "in the middle": (HEAD + "\n[...]\n" + TAIL, ["after lr-decay-start"], {"lr-warmup": 0}),
+    "after a restart": (WHOLE_LOG + HEAD, ["after lr-decay-start"], {}),
+    "to one line": (
+        "[config] lr-decay: 0.5",
+        ["before lr-decay", "after lr-decay"],
+        dict.fromkeys(CLEAN) | {"lr-decay": 0.5},
+    ),
+}
+
+
+@pytest.mark.parametrize("form", CUT_LOGS)
+def test_a_log_that_is_cut_off_gets_a_warning_that_says_where(saved, form):
+    log, gaps, changes = CUT_LOGS[form]
+    for config in (log, saved(log)):
+        with pytest.warns(UserWarning, match="cut off") as caught:
+            assert program(config) == program(CLEAN | changes)
+        assert [re.search(r"cut off (.*?)\.", str(w.message))[1] for w in caught] == gaps
+
+
+def test_a_log_that_lacks_no_option_of_the_optimizer_gets_no_warning():
+    block = WHOLE_LOG[WHOLE_LOG.index("[config] after") : WHOLE_LOG.index("workspace")]
+    assert program(block) == clean()
+    assert program(WHOLE_LOG + "...\n") == clean()
 
 
 @pytest.mark.parametrize(
@@ -192,6 +239,10 @@ def test_a_variable_that_may_hold_flags_is_named(command, variable):
         ("marian config.yml --model m.npz", "'config.yml' follows no flag"),
         ("marian --model m.npz; --learn-rate 1", "--learn-rate 1' is taken as another command"),
         ("clip-norm: 1\nstages:\n- learn-rate: 1\n", "inside 'stages' are ignored"),
+        ("marian --model m.npz; -l 1", "-l 1' is taken as another command"),
+        ("marian -l 1\nsh -c 'marian -l 2'", "marian -l 2' is taken as another command"),
+        ('bash -c "marian \\$FLAGS"', "FLAGS' is not expanded"),
+        ("marian -l 1 --sync-sgd\n$FLAGS", "FLAGS' is not expanded"),
         ("--batch-flexible-lr", "batch-flexible-lr changes the update"),
     ],
 )
@@ -275,6 +326,8 @@ def test_a_malformed_or_unbounded_file_is_refused_by_name(saved, form):
         ("marian \\\n -l 1\n\nsrun ./marian \\\n -l 2", ValueError, "one Marian command"),
         ("./train --clip-norm 1\n./train --clip-norm 2", ValueError, "one Marian command"),
         ("learn-rate: 1 lr-decay: 0.5", ValueError, "config is not valid YAML"),
+        ('srun bash -c "$COMMAND"', ValueError, r"shell is given '\$COMMAND'"),
+        ("sh -c 'marian -l 1'; sh -c 'marian -l 2'", ValueError, "one Marian command"),
         ("marian -c", ValueError, "needs the path"),
         pytest.param("-l 1 " + "x" * 1_000_000, ValueError, "over 1 MB", id="long"),
         ("missing.yml", FileNotFoundError, "missing.yml"),
