@@ -127,6 +127,6 @@ def newest_valid(
             damaged[step] = CheckpointDamaged(str(error))
     lines = "".join(f"\n  {error}" for error in damaged.values())
     raise CheckpointDamaged(
-        f"No checkpoint in {folder} is whole, and nothing was moved.{lines}\n"
+        f"No checkpoint in {folder} is intact, and nothing was moved.{lines}\n"
         "Restore a backup, or use another folder to start from scratch."
     )

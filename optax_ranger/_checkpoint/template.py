@@ -71,7 +71,9 @@ class Template:
                     "shape. Pass initialized parameters."
                 )
 
-    def paths_to_read(self, checkpoint: object, saved: Mapping[Path, layout.Entry]) -> list[Path]:
+    def paths_to_read(
+        self, checkpoint: object, saved: Mapping[Path, layout.Entry], members: tuple[int, ...]
+    ) -> list[Path]:
         """The paths that are not fresh. It raises unless the checkpoint has a leaf for each."""
         paths, problems = [], []
         for path, leaf in self.leaves.items():
@@ -87,8 +89,12 @@ class Template:
         if problems:
             unused = [trees.show(path) for path in saved if path not in self.leaves]
             others = f"\nThe checkpoint has these, which `like` lacks:{_listed(unused)}"
+            axis = (
+                "The saved state has a leading axis: pass member=0 to read one replica or member. "
+            )
             raise CheckpointMismatch(
                 f"{checkpoint} does not fit `like`.{_listed(problems)}{others if unused else ''}\n"
+                f"{axis if members else ''}"
                 "To keep the values that `like` has, name them as in fresh=['head']. If `like` is "
                 "another part of the saved state, give its path as `at`."
             )

@@ -14,6 +14,7 @@ from optax_ranger._checkpoint import processes, ranking, reading
 from optax_ranger._checkpoint.api import best_steps, existing_steps, locate
 from optax_ranger._checkpoint.errors import CheckpointError, CheckpointMismatch
 from optax_ranger._checkpoint.folder import Folder
+from optax_ranger._checkpoint.members import members_in
 from optax_ranger._checkpoint.notes import warn
 from optax_ranger._checkpoint.template import Template, cast
 from optax_ranger._core import checks, trees
@@ -32,13 +33,21 @@ _CHUNK = 2**16
 class _Saved:
     """The weights in one checkpoint."""
 
-    def __init__(self, folder: Folder, step: int, which: Which, at: str | None) -> None:
+    def __init__(
+        self, folder: Folder, step: int, which: Which, at: str | None, member: int | None
+    ) -> None:
         self.path, self._folder = folder / step, folder
         self._manifest = processes.together(lambda: folder.manifest(step))
         state = outline.of_manifest(self._manifest)
         if at is None and not state.stages and "params" not in state.children.get((), ()):
             at = ""  # No optimizer was saved, so there is nothing to tell the parameters from.
-        self.source = Source(self._manifest, which, at)
+        self.source, self._member = Source(self._manifest, which, at), member
+        self.members, self.entries = members_in(self._manifest["leaves"]), self.source.entries
+        if member is not None:
+            if member >= min(self.members, default=0):
+                axis = f"has length {self.members[0]}" if self.members else "does not exist"
+                raise ValueError(f"member={member}, but the leading axis of {self.path} {axis}.")
+            self.entries = {p: {**x, "shape": x["shape"][1:]} for p, x in self.entries.items()}
 
     @functools.cached_property
     def _flags(self) -> dict[str, Leaf]:
@@ -54,7 +63,9 @@ class _Saved:
         leaves = reading.leaves(self._folder, self._manifest, keys)
         for path in templates:
             own = {key: leaves.pop(key) for key in self._wanted[path]}
-            yield path, self.source.value(path, self._flags | own)
+            value = self.source.value(path, self._flags | own)
+            is_whole = self._member is None or not np.ndim(value)
+            yield path, value if is_whole else value[self._member, ...].copy()
 
 
 def _in_parts(sizes: Mapping[Path, int]) -> Iterator[list[Path]]:
@@ -113,6 +124,9 @@ def _chosen_steps(folder: Folder, steps: list[int], step: Step, average: int) ->
             unsound = manifests.keys() - ranking.sound_steps(list(manifests.values()))
             candidates = [x for x in candidates if x not in unsound or x == step]
             what += " that have not diverged" if unsound else ""
+            if 0 in candidates and 0 in manifests and manifests[0]["run"]:
+                candidates.remove(0)
+                what += ", beside the untrained step 0"
     if len(candidates) < average:
         raise CheckpointError(
             f"average={average} needs that many checkpoints {what}, and {folder} has "
@@ -123,7 +137,7 @@ def _chosen_steps(folder: Folder, steps: list[int], step: Step, average: int) ->
 
 def _check_alike(first: _Saved, other: _Saved, paths: Iterable[Path]) -> None:
     for path in paths:
-        a, b = (saved.source.entries.get(path) for saved in (first, other))
+        a, b = (saved.entries.get(path) for saved in (first, other))
         if a is None or b is None or a["shape"] != b["shape"]:
             old, new = (layout.summary(entry) if entry else "missing" for entry in (a, b))
             raise CheckpointMismatch(
@@ -137,6 +151,7 @@ class Weights(NamedTuple):
 
     values: dict[Path, Leaf]
     steps: list[int]
+    members: tuple[int, ...]  # the leading axis that the values still have
     nest: Callable[[Mapping[Path, Leaf]], PyTree]
 
 
@@ -146,6 +161,7 @@ def read(
     average: int,
     which: Which,
     at: str | None,
+    member: int | None,
     template: Template | None = None,
     float_dtype: np.dtype[np.generic] | None = None,
 ) -> Weights:
@@ -155,6 +171,8 @@ def read(
     else:
         checks.integer("step", step, least=0)
     checks.integer("average", average)
+    if member is not None:
+        checks.integer("member", member, least=0)
     checks.choice("weights", which, ("slow", "fast", "smoothed"))
     place = Folder(directory)
     folder, steps = locate(place)
@@ -173,12 +191,12 @@ def read(
         return cast(np.asarray(mean.value), mean.dtype, path)
 
     def mean_of(chosen: list[int]) -> Weights:
-        first, *others = (_Saved(folder, number, which, at) for number in chosen)
-        entries = first.source.entries
-        paths = template.paths_to_read(first.path, entries) if template else list(entries)
+        first, *others = (_Saved(folder, number, which, at, member) for number in chosen)
+        entries, members = first.entries, first.members if member is None else ()
+        paths = template.paths_to_read(first.path, entries, members) if template else list(entries)
         for other in others:
-            _check_alike(first, other, paths if template else {*paths, *other.source.entries})
-        leaves = template.leaves if template else {}
+            _check_alike(first, other, paths if template else {*paths, *other.entries})
+        leaves = template.leaves if template and member is None else {}
         values: dict[Path, Leaf] = {}
         for part in _in_parts({path: reading.size(entries[path]) for path in paths}):
             placed = {p: leaves[p] if layout.placement(leaves.get(p)) else None for p in part}
@@ -186,7 +204,7 @@ def read(
             for path, value in itertools.chain.from_iterable(x.values(placed) for x in others):
                 means[path].add(value)
             values |= {path: finished(path, means.pop(path)) for path in part}
-        return Weights(values, chosen, first.source.nest)
+        return Weights(values, chosen, members, first.source.nest)
 
     if (step, average) != ("latest", 1):
         return mean_of(_chosen_steps(folder, steps, step, average))
@@ -205,6 +223,7 @@ def load_params(
     weights: Which = "slow",
     fresh: str | Iterable[str] = (),
     at: str | None = None,
+    member: int | None = None,
 ) -> PyTree:
     """Reads the weights of a checkpoint, for evaluation, publishing or fine-tuning.
 
@@ -219,14 +238,16 @@ def load_params(
         step: A number, "best", or "latest", which warns and falls back if the newest checkpoint
             is corrupted.
         average: Take the mean of this many checkpoints: the best ones for `step="best"`, and
-            otherwise the latest ones up to `step`, leaving out any that diverged. They are read
-            one at a time. Integers come from the best or the latest of them.
+            otherwise the latest ones up to `step`, leaving out any that diverged and a run's step
+            0. They are read one at a time. Integers come from the best or the latest of them.
         weights: "slow" for lookahead's slow weights, which are the parameters themselves without
             a lookahead; "fast" for the parameters; or "smoothed" for `smooth_params`'s average.
         fresh: Names, such as "head" or "decoder/head". The leaves of `like` whose path holds one
             of them in full keep their values, as a new head should.
         at: The path of the parameters in the saved state, such as "generator/params". It is needed
             only where the state does not make that clear.
+        member: For a state with a leading axis, reads only this replica of `pmap` or member of a
+            sweep, without that axis.
 
     Raises:
         CheckpointMismatch: A leaf of `like` that is not fresh is missing, or has another shape.
@@ -243,5 +264,5 @@ def load_params(
     if like is None and fresh:
         raise ValueError("fresh needs `like`, which has the values to keep.")
     template = None if like is None else Template(like, fresh)
-    found = read(directory, step, average, weights, at, template)
+    found = read(directory, step, average, weights, at, member, template)
     return template.filled(found.values) if template else found.nest(found.values)

@@ -54,6 +54,7 @@ def run(
     weights: stored.Which,
     dtype: str | None,
     at: str | None,
+    member: int | None,
 ) -> int:
     """Writes the weights of a run, or of one checkpoint, to the new file `output`."""
     target = FilePath(output).expanduser()
@@ -66,7 +67,9 @@ def run(
     chosen = typing.cast(stored.Step, int(step) if step.isdecimal() else step)
     float_dtype = jnp.dtype(dtype) if dtype else None
     try:
-        found = stored.read(directory, chosen, average, weights, at, float_dtype=float_dtype)
+        found = stored.read(
+            directory, chosen, average, weights, at, member, float_dtype=float_dtype
+        )
     except ValueError as error:
         raise CheckpointError(str(error).replace("pass at=PATH", "pass --at PATH")) from error
     tensors, used = _tensors(found.values), ", ".join(map(str, sorted(found.steps)))
@@ -74,4 +77,9 @@ def run(
     count = sum(tensor.size for tensor in tensors.values())
     source = f"the mean of steps {used}" if average > 1 else f"step {used}"
     terminal.write(f"Wrote {output}: {count:,} numbers in {len(tensors)} arrays, from {source}.")
+    if found.members:
+        terminal.write(
+            f"Each array has a leading axis of {found.members[0]} replicas or members. To export "
+            "one of them without it, pass --member 0."
+        )
     return 0

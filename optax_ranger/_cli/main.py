@@ -67,6 +67,9 @@ def _parser() -> argparse.ArgumentParser:
         "--dtype", choices=("float32", "bfloat16", "float16"), help="default: as they were saved"
     )
     export.add_argument("--at", metavar="PATH", help="where the parameters are in the saved state")
+    export.add_argument(
+        "--member", type=int, metavar="I", help="only this replica of pmap, or member of a sweep"
+    )
     return parser
 
 

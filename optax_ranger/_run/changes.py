@@ -8,6 +8,7 @@ import numpy as np
 
 from optax_ranger._checkpoint import compare, environment, plain
 from optax_ranger._checkpoint.manifest import Manifest, Settings
+from optax_ranger._checkpoint.members import members_in
 from optax_ranger._core import schema, trees
 from optax_ranger._rate import locate
 from optax_ranger._run.options import Options
@@ -53,9 +54,21 @@ def of_limits(step: int, epoch: int, options: Options) -> list[str]:
     ]
 
 
+def of_seeking(seconds: float, options: Options) -> list[str]:
+    """A warning if finding the place in the data has left little of `time_limit` for training."""
+    if options.time_limit is None or 2 * seconds < options.time_limit.total_seconds():
+        return []
+    return [
+        f"Finding the saved place in the data took {seconds:.3g} s of the time_limit of "
+        f"{options.time_limit.total_seconds():.3g} s. A source that cannot seek is read again from "
+        "the start of its epoch at every resume, so the run may stop making progress. Use a source "
+        "with an index or a state, or a function of the epoch with shorter epochs."
+    ]
+
+
 def of_environment(saved: Manifest, template: dict[str, trees.Leaf]) -> list[str]:
     """A warning if the devices, their shards, a library or one of JAX's options has changed."""
-    now = environment.current()
+    now, members = environment.current(), members_in(saved["leaves"])
     reasons = [
         f"{name}: {old} -> {now[name]}"
         for name, old in saved["environment"].items()
@@ -67,7 +80,9 @@ def of_environment(saved: Manifest, template: dict[str, trees.Leaf]) -> list[str
             continue
         old = entry.get("shard_shape", entry["shape"])
         new = entry["shape"] if sharding is None else list(sharding.shard_shape(leaf.shape))
-        if old != new:
+        # `pmap` gives each device one member, wherever the fresh state had it.
+        is_mapped = sharding is None and members and old == [1, *new[1:]]
+        if old != new and not is_mapped:
             reasons.append(f"the shards of {layout.show(key)}, one to a device: {old} -> {new}")
             break
     flags = os.environ.get("XLA_FLAGS", "").lower().split()

@@ -270,6 +270,8 @@ class Loop:
         if checks.is_watching:
             checks.after_step(training.state, validated)
         recorder.look(training.state, "update")
+        if training.options.rollback and recorder.has_logged:
+            training.stretches.note_skips(training.step, training.state)
         if validated:
             training.is_stalled_out = training.validation.should_stop(training.state)
         save = self._is_planned() or self.stop_asked or self._is_finished()
@@ -297,6 +299,8 @@ class Loop:
             training.tell_validation()
         if save or is_over:
             checks.before_save(training.state, training.step, validated, is_over)
+            if training.outcome == "finished" and training.data.may_be_endless():
+                checks.after_one_epoch(training.state, training.step)
             training.save(self.keep_asked or training.options.is_permanent(training.step))
             self.save_asked = self.keep_asked = False
             self._clock.restart()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import operator
 import weakref
 from collections.abc import Iterator, Mapping
 from types import FrameType
@@ -15,11 +16,17 @@ from optax_ranger._checkpoint.notes import Notes
 from optax_ranger._core import schema, trees
 from optax_ranger._core.trees import Path
 from optax_ranger._rate import locate, status
+from optax_ranger._rate.triggers import OnEpochEnd
 
 _MOST_IDLE_STEPS_WATCHED = 64
 # What NNX's `train()` and `eval()` set. A loop switches them to and fro around each validation.
 _MODES = ("deterministic", "use_running_average")
 _PLAIN = bool | int | float | str | None
+UNSAVED_GENERATOR = (
+    "The loader's `generator` is not part of its state_dict, so after a resume the later epochs "
+    "would be shuffled differently. Pass a function of the epoch that makes the loader, with "
+    "generator=torch.Generator().manual_seed(epoch)."
+)
 
 
 def _leaves(state: object) -> list[object]:
@@ -88,6 +95,21 @@ def _token_counts(state: object) -> list[tuple[int, int]]:
     return [(int(np.max(now.updates)), int(np.max(now.tokens))) for now in found]
 
 
+def is_replaced(old: object, new: object) -> bool:
+    """Whether code that holds `old` would miss a change. NNX objects are changed in place."""
+    before, after = (jax.tree.leaves(state, trees.is_mutable) for state in (old, new))
+    return len(before) != len(after) or any(map(operator.is_not, before, after))
+
+
+def overwritten(change: str) -> str:
+    """The warning for an assignment to `run.state` that did not start from `Run`'s `change`."""
+    return (
+        f"run.state was assigned without being read since {change}, which is thereby undone. "
+        "Take each step from run.state, as in run.state = step(run.state, batch), and not from a "
+        "variable of your own."
+    )
+
+
 def is_wrapped(caller: FrameType | None, opener: int) -> bool:
     """Whether batches are drawn by a generator, or by other code than made the iterator."""
     return caller is not None and (
@@ -133,9 +155,9 @@ class LoopChecks:
         before, now = self._tokens, _token_counts(state)
         counted = [tokens for _, tokens in before] != [tokens for _, tokens in now]
         has_any = any(tokens for _, tokens in now)
-        is_replaced = state is not self._holder and not (validated or has_any)
+        is_new = state is not self._holder and not (validated or has_any)
         self.follow(state)
-        if now == before and not is_replaced:
+        if now == before and not is_new:
             return  # The step made no update.
         self._tokens, self._holder = [], None
         message = (
@@ -183,6 +205,15 @@ class LoopChecks:
             )
         if is_last and self._idle_steps:
             self._end = _Snapshot(state)
+
+    def after_one_epoch(self, state: object, step: int) -> None:
+        """Checks a run that has finished within the first pass over a source of unknown length."""
+        whens = (rate.rate_settings.when for rate in locate.rate_states(state))
+        if any(isinstance(trigger, OnEpochEnd) for when in whens for trigger in when):
+            self._notes.add(
+                f"The learning rate decays OnEpochEnd, but no epoch has ended in {step} steps. If "
+                "the data is endless, pass steps_per_epoch to Run."
+            )
 
     def after_loop(self, state: object) -> None:
         """Checks whether training went on after the last batch was drawn."""

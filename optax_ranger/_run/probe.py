@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optax_ranger._core import schema
 from optax_ranger._core.leaves import widest_float
 from optax_ranger._core.trees import unwrap
 from optax_ranger._rate import locate, monitor
@@ -155,16 +156,38 @@ class RateFinder:
     def __call__(self, state: object) -> Groups:
         groups = {}
         for name, getters in self._getters.items():
-            node = state
-            try:
-                for get in getters:
-                    node = get(node)
-            except (AttributeError, LookupError, TypeError):
-                node = None
+            node = _follow(state, getters)
             if not isinstance(node, RateState):
                 return self._search(state)
             groups[name] = node
         return groups
+
+
+def _follow(node: Any, getters: list[Callable[[Any], object]]) -> Any:
+    """The node at a remembered path, or None if the state no longer has it."""
+    try:
+        for get in getters:
+            node = get(node)
+    except (AttributeError, LookupError, TypeError):
+        return None
+    return node
+
+
+class SkipFinder:
+    """Finds the states of `skip_spikes` in the same way."""
+
+    def __init__(self, state: object) -> None:
+        pairs = jax.tree.leaves_with_path(state, self._is_guard)
+        self._paths = [list(map(_getter, keys)) for keys, node in pairs if self._is_guard(node)]
+
+    @staticmethod
+    def _is_guard(node: object) -> bool:
+        return schema.has_role(node, "spikes")
+
+    def __call__(self, state: object) -> list[jax.Array]:
+        """Copies of each one's count of steps that were skipped in a row."""
+        guards = (_follow(state, path) for path in self._paths)
+        return [jnp.copy(unwrap(x.skipped_in_a_row)) for x in guards if self._is_guard(x)]
 
 
 def _getter(key: Any) -> Callable[[Any], object]:

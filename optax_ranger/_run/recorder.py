@@ -91,6 +91,11 @@ class Recorder:
         """Opens a step."""
         self._step = _Step(number, epoch)
 
+    @property
+    def has_logged(self) -> bool:
+        """Whether the open step has logged anything."""
+        return self._step is not None and self._step.logged
+
     def _unread(self, state: object) -> Groups:
         """The learning-rate states, but for those that are the very ones last read."""
         unread = {}

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import time
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -11,7 +13,8 @@ from optax_ranger._checkpoint.compare import Difference
 from optax_ranger._checkpoint.errors import CheckpointError, CheckpointMismatch
 from optax_ranger._checkpoint.folder import Folder
 from optax_ranger._checkpoint.manifest import Manifest, Settings
-from optax_ranger._core.trees import PyTree
+from optax_ranger._checkpoint.members import members_in
+from optax_ranger._core.trees import Leaf, PyTree
 from optax_ranger._rate import records
 from optax_ranger._run import changes
 from optax_ranger._run.data.position import DataPosition
@@ -29,6 +32,7 @@ class Restored(NamedTuple):
     fresh: list[str]  # the leaves that were not carried over
     warnings: list[str]
     damaged: dict[int, str]  # the newer checkpoints that were passed over, and why
+    seconds_to_seek: float  # in the data
 
     def is_carried_over(self) -> bool:
         """Whether the state has another structure than the checkpoint."""
@@ -37,6 +41,22 @@ class Restored(NamedTuple):
 
 def _needs_carrying(found: list[Difference]) -> bool:
     return any(name in ("state", "decay") for name, _ in found)
+
+
+def _check_members(checkpoint: object, saved: Manifest, template: Mapping[str, Leaf]) -> None:
+    """Refuses a change of the leading axis, after which every array would start fresh."""
+    fresh = {key: layout.describe(key, leaf) for key, leaf in template.items()}
+    old, new = members_in(saved["leaves"]), members_in(fresh)
+    shapes = [
+        (x["shape"], saved["leaves"][k]["shape"]) for k, x in fresh.items() if k in saved["leaves"]
+    ]
+    if old != new and not any(now == before for now, before in shapes if now):
+        raise CheckpointMismatch(
+            f"{checkpoint} does not fit this run. The state's leading axis, for the replicas of "
+            f"pmap or the members of a sweep, has changed from {old or 'none'} to {new or 'none'}, "
+            "so no array can be carried over, whatever allow_changes says. Resume with the same "
+            "axis, or start a new folder from the weights of load_params."
+        )
 
 
 def state_at(folder: Folder, step: int, like: PyTree) -> tuple[PyTree, Manifest]:
@@ -86,19 +106,23 @@ class Restorer:
         saved = processes.together(lambda: folder.manifest(step))
         template, constants = layout.leaves(like), changes.settings_in(like)
         found = self._compare_settings(saved, like)
+        if _needs_carrying(found):
+            _check_members(folder / step, saved, template)
         plan = Plan(saved, like) if _needs_carrying(found) else None
         # Damage must show before the data is moved, since some iterators cannot go back.
         wanted = plan.wanted if plan else template
         leaves = {} if self._refused(found) else reading.leaves(folder, saved, wanted)
         warnings: list[str] = []
+        began = time.monotonic()
         found += processes.together(lambda: self._compare_data(saved, warnings))
+        seconds = time.monotonic() - began
         processes.together(lambda: self._raise_unless_allowed(folder / step, found))
         state, fresh = plan.carry(leaves) if plan else (reading.rebuilt(like, saved, leaves), [])
         warnings += changes.of_arguments(saved, self.arguments)
         warnings += changes.of_environment(saved, template) + changes.of_settings(constants, state)
         # A change that only one process has seen concerns them all.
         everywhere = {Difference(*d): None for own in processes.gather(found) for d in own}
-        return Restored(state, saved, list(everywhere), fresh, warnings, {})
+        return Restored(state, saved, list(everywhere), fresh, warnings, {}, seconds)
 
     def _compare_settings(self, saved: Manifest, like: PyTree) -> list[Difference]:
         found = compare.configs(saved["config"], self.options.config)

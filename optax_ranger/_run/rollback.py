@@ -4,12 +4,14 @@ import dataclasses
 import math
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from optax_ranger._checkpoint.manifest import RunRecord, Settings
 from optax_ranger._checkpoint.retention import Verdicts
 from optax_ranger._core import checks
 from optax_ranger._run.history import Row
+from optax_ranger._run.probe import SkipFinder
 
 _RECENT_STEPS = 10
 
@@ -27,7 +29,8 @@ class Rollback:
     logged `metric` was not finite in the last step, or if it has spiked. Then the state goes back
     to the last good checkpoint, and training goes on with the next batch, so the bad batches are
     skipped. Steps, epochs, the data and the history never go back. Each further failure in a row
-    goes back one more checkpoint.
+    goes back one more checkpoint. The metric of a step that `skip_spikes` has skipped does not
+    count, unless it is at least the tenth in a row.
 
     Args:
         every: Steps between checks. Each good stretch ends in a checkpoint.
@@ -103,6 +106,8 @@ class Stretches:
         self.checked_at = self._seen_up_to = 0
         self._statistics = _Statistics()
         self._recent: list[tuple[int, float]] = []
+        self._find_skips: SkipFinder | None = None
+        self._skips: dict[int, list[jax.Array]] = {}  # by step, until its row is seen
 
     def verdicts(self) -> Verdicts:
         """What retention must respect."""
@@ -112,14 +117,24 @@ class Stretches:
         """Whether `step` ends a stretch. With no checkpoint to go back to, every step does."""
         return self.settings is not None and (step % self.settings.every == 0 or not self.good)
 
+    def note_skips(self, step: int, state: object) -> None:
+        """Takes note of whether `skip_spikes` has skipped a step that is going to get a row."""
+        if self.settings is not None and not self.settings.metric.startswith("val_"):
+            self._find_skips = self._find_skips or SkipFinder(state)
+            self._skips[step] = self._find_skips(state)
+
     def __call__(self, row: Row) -> None:
         """Takes note of a step's row."""
         assert self.settings is not None
+        skips = self._skips.pop(row["step"], [])
         if row["step"] <= self._seen_up_to or self.settings.metric not in row:
             return
         step, value = row["step"], row[self.settings.metric]
         value = float(np.mean(value) if isinstance(value, list) else value)
         self._seen_up_to, self.was_logged = step, True
+        # A skipped batch has done no harm, unless training is stuck and skips them all.
+        if 0 < max((np.asarray(count).max() for count in skips), default=0) < _RECENT_STEPS:
+            return
         self._recent = [*(x for x in self._recent if x[0] > step - _RECENT_STEPS), (step, value)]
         if math.isfinite(value):
             self._statistics = self._statistics.plus(value)

@@ -15,8 +15,10 @@ from optax_ranger._checkpoint.folder import Folder
 from optax_ranger._checkpoint.manifest import Outcome
 from optax_ranger._core.trees import PyTree
 from optax_ranger._rate.monitor import StallMonitor
+from optax_ranger._run import mistakes
 from optax_ranger._run.clock import Clock
 from optax_ranger._run.data.position import DataPosition
+from optax_ranger._run.data.sources import has_unsaved_generator
 from optax_ranger._run.display import Display
 from optax_ranger._run.history import Row
 from optax_ranger._run.keys import Keys
@@ -128,6 +130,8 @@ class Run:
         admission.warn_of_views(layout.leaves(state))
         position = DataPosition(data, options.steps_per_epoch, signals)
         self._training = Training(state, position, options, Display(progress))
+        if options.epochs != 1 and has_unsaved_generator(data):
+            self._training.notes.add(mistakes.UNSAVED_GENERATOR)
         self._loop = Loop(self._training, signals, clock)
         self._keys, self._is_used = Keys(options.seed), False
         self._hold_signals()
@@ -147,12 +151,18 @@ class Run:
 
     @property
     def state(self) -> PyTree:
-        """The state. Assign each step's result to it."""
+        """The state. Start each step from it, and assign the result to it."""
+        self._training.unread = None
         return self._training.state
 
     @state.setter
     def state(self, state: PyTree) -> None:
-        self._training.state = state
+        training = self._training
+        if training.unread is not None:
+            training.notes.add(mistakes.overwritten(training.unread), topic="overwritten")
+            if training.step <= (training.saver.last_step or 0) + 1:
+                training.notes.tell()  # As an error it costs one step, and saves the checkpoints.
+        training.state, training.unread = state, None
 
     @property
     def resumed_from(self) -> int | None:
@@ -239,7 +249,8 @@ class Run:
         if not self._loop.in_step:
             return self._log_outside_step(logged)
         training.recorder.look(training.state, "update")
-        training.state = training.validation.report(training.state, scores, training.step)
+        reported = training.validation.report(training.state, scores, training.step)
+        training.change_state(reported, "a validation")
         training.metrics |= plain.settings(scores, "metrics")
         training.recorder.log(training.state, logged)
         training.recorder.look(training.state, "stall")

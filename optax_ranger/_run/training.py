@@ -13,7 +13,7 @@ from optax_ranger._checkpoint.ranking import Candidate
 from optax_ranger._checkpoint.retention import Retention
 from optax_ranger._core.trees import PyTree
 from optax_ranger._rate import events, locate
-from optax_ranger._run import changes, finite, restore
+from optax_ranger._run import changes, finite, mistakes, restore
 from optax_ranger._run.data.position import DataPosition
 from optax_ranger._run.display import Display
 from optax_ranger._run.history import History
@@ -33,6 +33,7 @@ class Training:
         self, state: PyTree, data: DataPosition, options: Options, display: Display
     ) -> None:
         self.state, self.data, self.options, self.display = state, data, options, display
+        self.unread: str | None = None  # what has changed the state since the user last read it
         self.step = 0
         self.resumed_from: int | None = None
         self.outcome: Outcome | None = None
@@ -58,10 +59,16 @@ class Training:
         """The epoch of `step`, from 1."""
         return max(self.data.epoch - (self.data.in_epoch == 0), 1)
 
+    def change_state(self, state: PyTree, cause: str) -> None:
+        """Puts a state of the run's own making in place of the user's."""
+        if self.unread is None and mistakes.is_replaced(self.state, state):
+            self.unread = cause
+        self.state = state
+
     def end_epoch(self, count: int = 1) -> None:
         """Tells the learning rates, if there are any, that epochs have ended."""
         for _ in range(count if locate.rate_states(self.state) else 0):
-            self.state = events.end_epoch(self.state)
+            self.change_state(events.end_epoch(self.state), "the end of an epoch")
 
     def wait_for_device(self) -> None:
         """Returns once the steps that were dispatched are done."""
@@ -74,20 +81,25 @@ class Training:
         monitor = self.validation.monitor_settings()
         restorer = Restorer(self.options, self.data, monitor, self._arguments)
         found = restorer.from_newest(folder, steps, self.state)
-        self.state, run = found.state, found.saved["run"]
+        self.change_state(found.state, f"the restore of step {found.saved['step']}")
+        run = found.saved["run"]
         self.resumed_from = self.step = self.saver.last_step = found.saved["step"]
-        self.saver.longest = time.monotonic() - began  # the best guess, until a save is seen
+        # This is the best guess, until a save is seen.
+        self.saver.longest = time.monotonic() - began - found.seconds_to_seek
         self.is_stalled_out = bool(run and run["stopped_early"])
         self.flaws_at_start |= run.get("flaws_at_start", {}) if run else {}
         self.validation.restore(run)
         self.stretches.restore(run, self.step)
         if found.allowed:
-            fresh = compare.of_state(f"starts afresh: {path}" for path in found.fresh)
+            fresh = compare.of_state(f"starts fresh: {path}" for path in found.fresh)
             told = compare.listing(found.allowed) + compare.listing(fresh)
             self.display.say(
                 f"resuming step {self.step} with allowed changes:{told}", logging.WARNING
             )
-        for message in found.warnings + changes.of_limits(self.step, self.epoch, self.options):
+        limits = changes.of_limits(self.step, self.epoch, self.options)
+        for message in (
+            found.warnings + limits + changes.of_seeking(found.seconds_to_seek, self.options)
+        ):
             self.notes.add(message)
         return found
 
@@ -169,11 +181,12 @@ class Training:
         assert self.options.rollback is not None
         self.saver.wait()
         goods, like = {good.step: good for good in self.stretches.good}, self.state
-        (self.state, saved), damaged = reading.newest_valid(
+        (state, saved), damaged = reading.newest_valid(
             self.options.folder,
             list(goods),
             lambda n: restore.state_at(self.options.folder, n, like),
         )
+        self.change_state(state, f"the rollback to step {saved['step']}")
         for error in damaged.values():
             self.notes.add(f"{error} The rollback goes back to step {saved['step']} instead.")
         self.stretches.good = [good for step, good in goods.items() if step not in damaged]

@@ -19,6 +19,7 @@ _LEAST_DEVIATION = 1 / 20  # as a share of the mean's magnitude
     recent=schema.PROGRESS,
     filled=schema.PROGRESS,
     spikes_in_a_row=schema.PROGRESS,
+    skipped_in_a_row=schema.DIAGNOSTIC,
     skipped=schema.DIAGNOSTIC,
 )
 class SkipSpikesState(NamedTuple):
@@ -32,6 +33,7 @@ class SkipSpikesState(NamedTuple):
     recent: jax.Array
     filled: jax.Array
     spikes_in_a_row: jax.Array
+    skipped_in_a_row: jax.Array  # also counts the gradients that are not finite
     skipped: jax.Array
 
 
@@ -113,6 +115,7 @@ def skip_spikes(
             recent=jnp.zeros((2, window), jnp.float32),
             filled=jnp.zeros((2, window), bool),
             spikes_in_a_row=jnp.zeros((), jnp.int32),
+            skipped_in_a_row=jnp.zeros((), jnp.int32),
             skipped=jnp.zeros((), jnp.int32),
         )
 
@@ -152,6 +155,7 @@ def skip_spikes(
             recent=jnp.where(accept, _appended(state.recent, observed), state.recent),
             filled=jnp.where(accept, _appended(state.filled & ~new_level, given), state.filled),
             spikes_in_a_row=jnp.where(accept, 0, in_a_row),
+            skipped_in_a_row=jnp.where(accept, 0, optax.safe_increment(state.skipped_in_a_row)),
             skipped=jnp.where(accept, state.skipped, optax.safe_increment(state.skipped)),
         )
 

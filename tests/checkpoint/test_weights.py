@@ -282,3 +282,15 @@ def test_averaging_ten_checkpoints_holds_the_mean_and_one_part(tmp_path, monkeyp
         tracemalloc.stop()
     assert all((leaf == 4.5).all() for leaf in found.values())
     assert 1 < peak / 2**23 < 2
+
+
+def test_the_untrained_start_of_a_run_is_left_out_of_a_mean(tmp_path):
+    state, rollback = {"params": jnp.zeros(2)}, orx.Rollback(1, sigmas=None)
+    with orx.Run(tmp_path, state, range(2), epochs=1, rollback=rollback) as run:
+        for _ in run:
+            run.state = {"params": run.state["params"] + 1}
+            run.log(loss=1.0)
+    assert [found.step for found in orx.checkpoints(tmp_path)] == [0, 1, 2]
+    np.testing.assert_array_equal(orx.load_params(tmp_path, average=2), [1.5, 1.5])
+    with pytest.raises(orx.CheckpointError, match="beside the untrained step 0"):
+        orx.load_params(tmp_path, average=3)

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -195,3 +196,59 @@ def test_a_lowered_limit_and_another_random_number_generator_are_named(tmp_path)
     flipped = jax.threefry_partitionable(not jax.config.jax_threefry_partitionable)
     with flipped, pytest.warns(UserWarning, match="jax_threefry_partitionable"):
         total(tmp_path, [1, 2], steps=3)
+
+
+def from_own_variable(run, state):
+    for _ in run:
+        state += 1
+        run.state = state
+
+
+def test_a_loop_that_overwrites_the_restored_state_is_warned_of_before_it_saves(tmp_path):
+    train(tmp_path, lambda run: from_own_variable(run, jnp.zeros(())), steps=2)
+    with pytest.raises(UserWarning, match="without being read since the restore of step 2"):
+        train(tmp_path, lambda run: from_own_variable(run, jnp.zeros(())), steps=4)
+    assert orx.latest_step(tmp_path) == 2
+    assert train(tmp_path, lambda run: from_own_variable(run, run.state), steps=4).state == 4
+
+
+@pytest.mark.parametrize("cause", ["a validation", "the end of an epoch"])
+def test_a_loop_that_overwrites_an_event_is_warned_of(cause, tmp_path):
+    tx = orx.scale_by_lr_decay(orx.LRDecay(0.5))
+
+    def loop(run):
+        state = run.state
+        for _ in run:
+            run.state = state = tx.update(jnp.ones(()), state)[1]
+            if cause == "a validation":
+                run.validate({"loss": 1.0})
+
+    with pytest.warns(UserWarning, match=f"without being read since {cause}") as told:
+        train(tmp_path, loop, tx.init(0), range(2), epochs=2)
+    assert len(told) == 1
+
+
+def test_nnx_objects_that_were_restored_in_place_may_be_assigned_unread(tmp_path):
+    def loop(run):
+        for _ in run:
+            net.w[...] += 1
+            run.state = net
+
+    for steps in (2, 4):
+        net = nnx.Dict(w=nnx.Param(jnp.zeros(())))
+        train(tmp_path, loop, net, steps=steps)
+    assert net.w[...] == 4
+
+
+def test_a_decay_by_epoch_on_endless_data_is_warned_of(tmp_path):
+    tx = orx.scale_by_lr_decay(orx.LRDecay(0.5, [orx.OnEpochEnd()]))
+
+    def loop(run):
+        for _ in run:
+            run.state = tx.update(jnp.ones(()), run.state)[1]
+
+    with pytest.warns(UserWarning, match="no epoch has ended in 5 steps.*steps_per_epoch"):
+        train(tmp_path / "a", loop, tx.init(0), itertools.count(), steps=5)
+    train(tmp_path / "b", loop, tx.init(0), range(9), steps=5)
+    run = train(tmp_path / "c", loop, tx.init(0), itertools.count(), steps=5, steps_per_epoch=2)
+    assert orx.status(run.state).scale == 0.25

@@ -4,8 +4,10 @@ import os
 import shutil
 import signal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
@@ -117,6 +119,28 @@ def test_nnx_objects_are_rolled_back_in_place_and_a_skipped_step_is_no_divergenc
             update(net, optimizer, jnp.float32(g))
             run.log(loss=NAN if run.step == 4 else 1, **orx.diagnostics(run.state))
     assert (rollbacks(run), float(net.w[...]), int(optimizer.step[...])) == ({4: 2}, -1, 2)
+
+
+GUARDED = orx.skip_spikes(optax.sgd(1.0))
+
+
+@pytest.mark.parametrize(
+    ("stretch", "expected"),
+    [
+        (CALM[:11] + [NAN], {}),
+        (CALM[:10] + [1e6, 1], {}),
+        (CALM[:3] + [NAN] * 9, {}),
+        (CALM[:2] + [NAN] * 10, {24: 12}),
+    ],
+)
+def test_a_skipped_steps_loss_counts_only_once_training_is_stuck(stretch, expected, tmp_path):
+    update = jax.jit(lambda state, loss: GUARDED.update(jnp.where(loss < 9, 1, NAN), state)[1])
+    state, rollback = GUARDED.init(jnp.zeros(())), orx.Rollback(12)
+    with orx.Run(tmp_path, state, CALM + stretch, epochs=1, rollback=rollback) as run:
+        for loss in run:
+            run.state = update(run.state, float(loss))
+            run.log(loss=loss)
+    assert rollbacks(run) == expected
 
 
 DECAYING = orx.scale_by_lr_decay(orx.LRDecay(0.75, [orx.OnEpochEnd()]))

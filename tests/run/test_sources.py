@@ -174,3 +174,27 @@ def test_a_sources_own_randomness_shows_in_the_replay(tmp_path):
         total(tmp_path, augmented(1), stop_at(8))
     assert len(told) == 1
     assert (tmp_path / "history.replaced.jsonl").read_text().count("\n") == 3
+
+
+def test_a_generator_that_a_loaders_state_leaves_out_is_warned_of(tmp_path):
+    def loader(epoch=None):
+        made = StateDict()
+        made.generator = types.SimpleNamespace(manual_seed=None)
+        return made
+
+    with pytest.warns(UserWarning, match="`generator` is not part of its state_dict"):
+        total(tmp_path / "a", loader(), epochs=2)
+    assert total(tmp_path / "b", loader, epochs=2).state == 12
+
+
+def test_a_loader_that_shuffles_by_itself_is_refused_with_the_remedy(tmp_path):
+    class Loader:
+        def __init__(self):
+            self.rng = np.random.default_rng(0)
+
+        def __iter__(self):
+            return iter(self.rng.permutation(36).reshape(9, 4))
+
+    total(tmp_path, Loader(), steps=12)
+    with pytest.raises(orx.CheckpointMismatch, match="a function of the epoch that seeds it"):
+        total(tmp_path, Loader(), steps=20)

@@ -13,7 +13,7 @@ from tests.run.helpers import total
 def now(monkeypatch):
     now = [0.0]
     fake = type("time", (), {"monotonic": staticmethod(lambda: now[0])})
-    for module in ("clock", "saving", "training"):
+    for module in ("clock", "restore", "saving", "training"):
         monkeypatch.setattr(f"optax_ranger._run.{module}.time", fake)
     return now
 
@@ -56,3 +56,15 @@ def test_steps_that_the_device_has_yet_to_do_count(
     run = total(tmp_path, range(9999), dispatch, time_limit=limit, save_every=None)
     assert (run.outcome, run.step) == ("stopped", steps_that_fit)
     assert len(waits) <= most_waits
+
+
+def test_a_resume_that_spends_its_time_on_seeking_says_so(tmp_path, now):
+    def slow():
+        for x in range(99):
+            now[0] += 1
+            yield x
+
+    total(tmp_path, slow(), steps=40)
+    assert total(tmp_path, slow(), steps=41, time_limit=datetime.timedelta(seconds=99)).step == 41
+    with pytest.warns(UserWarning, match=r"place in the data took 4\d s of the time_limit of 60 s"):
+        total(tmp_path, slow(), steps=42, time_limit=datetime.timedelta(seconds=60))

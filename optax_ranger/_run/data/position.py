@@ -52,6 +52,10 @@ class DataPosition:
         """Steps in an epoch, where the source claims to know that."""
         return self._steps_per_epoch or (None if self.by_epoch else length_of(self._data))
 
+    def may_be_endless(self) -> bool:
+        """Whether this is still the first pass over one source whose length is not known."""
+        return self.epoch == 1 and not (self.by_epoch or self.epoch_length)
+
     def _open(self) -> Cursor:
         if self._cursor is None:
             source = self._data(self.epoch) if self.by_epoch else self._data
@@ -251,6 +255,11 @@ class DataPosition:
         elif self._cycles and self._offset:
             self._next_lap()
         line = f"data: {batch} differs from the one the saved run would have taken"
+        if not (differences or self.by_epoch or cursor.in_memory):
+            line += (
+                ". If the source shuffles with a generator of its own, as a DataLoader does, or "
+                "needs set_epoch, pass a function of the epoch that seeds it"
+            )
         return differences + ([] if same else [Difference("data", line)])
 
     def _read_on(self, saved: Position) -> list[Difference]:

@@ -35,6 +35,11 @@ def length_of(source: Any) -> int | None:
     return length if length < sys.maxsize else None  # Grain's length for "endless"
 
 
+def has_unsaved_generator(source: object) -> bool:
+    """Whether `source` is like torchdata's loader, whose state leaves its `generator` out."""
+    return _has(source, "state_dict") and _has(getattr(source, "generator", None), "manual_seed")
+
+
 def _has(value: object, *methods: str) -> bool:
     return all(hasattr(value, method) for method in methods)
 
