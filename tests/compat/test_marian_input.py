@@ -110,8 +110,8 @@ COMMANDS = {
     "lost backslashes": "marian\n" + FLAGS.replace(" ", "\n"),
     "continuation prompts": "$ marian " + FLAGS.replace(" --", " \\\n> --"),
     "lines wrapped before values": (
-        "marian --type\ntransformer -t a.de\na.en --transformer-ffn-activation\nswish\n--optimizer\n"
-        f"adam {FLAGS}"
+        "marian --type\ntransformer -t a.de\na.en --transformer-ffn-activation\nswish\n"
+        f"--optimizer\nadam {FLAGS}"
     ),
     "a shell in a list of words": ["srun", "bash", "-c", f"marian {FLAGS}"],
     "ssh": f'ssh -c aes128-ctr host "cd run && marian {FLAGS}"',

@@ -127,8 +127,8 @@ GUARDED = orx.skip_spikes(optax.sgd(1.0))
 @pytest.mark.parametrize(
     ("stretch", "expected"),
     [
-        (CALM[:11] + [NAN], {}),
-        (CALM[:10] + [1e6, 1], {}),
+        ([*CALM[:11], NAN], {}),
+        ([*CALM[:10], 1e6, 1], {}),
         (CALM[:3] + [NAN] * 9, {}),
         (CALM[:2] + [NAN] * 10, {24: 12}),
     ],
