@@ -21,7 +21,12 @@ PLAIN = {
     "unstack": list,
     "_fold": lambda f, operands, axes, merge: f(operands),
     "_sum_as_complex": xla._sum_each,
-    "_sum_apart": lambda terms, values, axes: xla._sum_each(terms(values[0]), axes),
+    "_sum_apart": lambda square, values, scales, axes: tuple(
+        jnp.sum(square(values[0], scale), axes) for scale in scales
+    ),
+    "_suits_library": lambda arrays: False,
+    "_unshared": lambda operands: operands,
+    "_second_if_needed": lambda total, scales: tuple(map(total, scales)),
 }
 
 

@@ -8,20 +8,23 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from benchmarks import steps, transformer
 
+LARGE, SMALL = (512, 2, 2048), (64, 6, 256)  # a width, layers and a vocabulary
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "compact", "most"),
+    ("name", "compact", "size", "most"),
     [
-        ("radam", False, 0.001),
-        ("ranger", False, 0.001),
-        ("lamb", False, 0.15),
-        ("radam", True, 0.26),
-        ("ranger", True, 0.26),
-        ("lamb", True, 0.45),
+        ("radam", False, LARGE, 0.001),
+        ("ranger", False, LARGE, 0.001),
+        ("lamb", False, LARGE, 0.02),
+        ("lamb", False, SMALL, 0.5),
+        ("radam", True, LARGE, 0.26),
+        ("ranger", True, LARGE, 0.26),
+        ("lamb", True, LARGE, 0.45),
     ],
 )
-def test_temporary_memory_on_a_cpu_is_a_small_share_of_the_weights(name, compact, most):
+def test_temporary_memory_on_a_cpu_is_a_small_share_of_the_weights(name, compact, size, most):
     tx = steps.ours(name, compact)
 
     def step(params, state, grads):
@@ -29,7 +32,7 @@ def test_temporary_memory_on_a_cpu_is_a_small_share_of_the_weights(name, compact
         return optax.apply_updates(params, updates), state
 
     cpu = NamedSharding(Mesh(jax.devices("cpu")[:1], ("x",)), PartitionSpec())
-    params = jax.eval_shape(lambda: transformer.parameters((512, 2, 2048)))
+    params = jax.eval_shape(lambda: transformer.parameters(size))
     arguments = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=cpu),
         (params, jax.eval_shape(tx.init, params), params),

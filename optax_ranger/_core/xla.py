@@ -17,9 +17,10 @@ from jax.typing import DTypeLike
 _Tree = TypeVar("_Tree")
 _Scalars = TypeVar("_Scalars")
 Pair = tuple[jax.Array, jax.Array]
+_Square = Callable[[jax.Array, jax.Array], jax.Array]
 
 FOLD = 16
-_FOLD_FROM_SIZE = 2**16
+_LARGE = 2**16
 _VECTOR = 16
 _STACK_UP_TO = 2**13
 # Merged leaves wait for one another's gradients, which for large ones would cost memory.
@@ -192,7 +193,7 @@ def map_stacked(f: Callable[[_Tree], jax.Array], group: Sequence[_Tree]) -> list
 def _fold_axis(arrays: Sequence[jax.Array], axes: tuple[int, ...]) -> tuple[int, int] | None:
     """An axis whose every shard splits into `FOLD` parts, and the length of a part's runs."""
     shape = arrays[0].shape
-    if math.prod(shape) < _FOLD_FROM_SIZE:
+    if math.prod(shape) < _LARGE:
         return None
     runs = ((axis, _VECTOR if axis == len(shape) - 1 else 1) for axis in axes)
     unit = FOLD * _most_shards(arrays)
@@ -233,34 +234,65 @@ def _sum_as_complex(terms: Pair, axes: tuple[int, ...]) -> Pair:
     return both.real, both.imag
 
 
-def _sum_apart(terms: Callable[[jax.Array], Pair], values: Pair, axes: tuple[int, ...]) -> Pair:
+def _sum_apart(square: _Square, values: Pair, scales: Pair, axes: tuple[int, ...]) -> Pair:
     """A TPU stores values that two sums need, but takes two sums of equal values in one kernel."""
-    return _sum_each((terms(values[0])[0], terms(values[1])[1]), axes)
+    return _sum_each((square(values[0], scales[0]), square(values[1], scales[1])), axes)
 
 
-def sum_pair(
-    terms: Callable[[jax.Array], Pair],
+def _suits_library(arrays: Sequence[jax.Array]) -> bool:
+    """On a CPU, a library sums a formula of these dtypes, with nothing to store or to compile."""
+    return all(x.dtype in (jnp.float32, jnp.bfloat16) for x in arrays)
+
+
+def _unshared(operands: _Tree) -> _Tree:
+    """That library takes no part of a formula that another shares, not even a broadcast scalar."""
+    return cast(_Tree, jax.lax.optimization_barrier(operands))
+
+
+def _second_if_needed(total: Callable[[jax.Array], jax.Array], scales: Pair) -> Pair:
+    """A branch is cheap on a CPU, so only a sum that has overflowed takes a second pass."""
+    first, ratio = total(scales[0]), scales[1] / scales[0]
+    fits = jnp.all(first < jnp.inf)
+    return first, jax.lax.cond(fits, lambda: first * ratio * ratio, lambda: total(scales[1]))
+
+
+def sum_squares(
+    square: _Square,
     f: Callable[[_Tree, _Scalars], jax.Array],
     arrays: _Tree,
     scalars: _Scalars,
+    scales: Pair,
     axes: tuple[int, ...],
     merge: Callable[[list[jax.Array]], jax.Array],
     true: jax.Array,
 ) -> Pair:
-    """The sums over `axes` of both `terms(f(arrays, scalars))`, without storing `f`'s result.
+    """The sums over `axes` of `square(f(arrays, scalars), scale)` for a larger and a smaller scale.
 
-    `f` and `terms` are elementwise. `merge` makes one array of `FOLD`, with the same sums. A later
-    call of `f` computes it again: XLA does not share what is inside a platform's branch.
+    `f` is elementwise, and its result is not stored. `merge` makes one array of `FOLD`, with the
+    same sums. A later call of `f` computes it again: XLA shares nothing inside a platform's branch.
     """
 
+    def both(x: jax.Array) -> Pair:
+        return square(x, scales[0]), square(x, scales[1])
+
     def on_cpu(arrays: _Tree) -> Pair:
-        return _sum_each(terms(_fold(lambda x: f(x, scalars), arrays, axes, merge)), axes)
+        def total(scale: jax.Array) -> jax.Array:
+            *operands, scale = _unshared((arrays, scalars, scale))
+            return jnp.sum(square(f(*operands), scale), axes)
+
+        leaves = jax.tree.leaves(arrays)
+        if not _suits_library(leaves):
+            return _sum_each(both(_fold(lambda x: f(x, scalars), arrays, axes, merge)), axes)
+        if leaves[0].size < _LARGE:
+            return total(scales[0]), total(scales[1])
+        return _second_if_needed(total, scales)
 
     def on_gpu(arrays: _Tree) -> Pair:
-        return _sum_as_complex(terms(f(arrays, scalars)), axes)
+        return _sum_as_complex(both(f(arrays, scalars)), axes)
 
     def on_tpu(arrays: _Tree) -> Pair:
-        return _sum_apart(terms, (f(arrays, scalars), f(arrays, _disguised(scalars, true))), axes)
+        values = f(arrays, scalars), f(arrays, _disguised(scalars, true))
+        return _sum_apart(square, values, scales, axes)
 
     sums: Pair = jax.lax.platform_dependent(arrays, cpu=on_cpu, cuda=on_gpu, default=on_tpu)
     return sums

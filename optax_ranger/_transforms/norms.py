@@ -57,6 +57,10 @@ def _hypot(parts: list[jax.Array]) -> jax.Array:
     return sqrt(total) * jnp.where(large, cast(1 / down, dtype), 1 / up)
 
 
+def _square(x: jax.Array, scale: jax.Array) -> jax.Array:
+    return squared_magnitude(x * cast(scale, x.dtype))
+
+
 def squares(
     f: Callable[[_Tree, _Scalars], jax.Array],
     arrays: _Tree,
@@ -68,10 +72,6 @@ def squares(
 
     `true` is from `xla.runtime_true`.
     """
-
-    def terms(x: jax.Array) -> xla.Pair:
-        dtype = real_dtype(x.dtype)
-        up, down = (cast(cast(true, dtype) * scale, x.dtype) for scale in _scales(dtype))
-        return squared_magnitude(x * up), squared_magnitude(x * down)
-
-    return Squares(*xla.sum_pair(terms, f, arrays, scalars, axes, _hypot, true))
+    dtype = real_dtype(jax.eval_shape(f, arrays, scalars).dtype)
+    up, down = (cast(true, dtype) * scale for scale in _scales(dtype))
+    return Squares(*xla.sum_squares(_square, f, arrays, scalars, (up, down), axes, _hypot, true))

@@ -24,11 +24,18 @@ X, Y = normal(LARGE), normal(LARGE, seed=1)
 def test_every_public_workaround_has_a_plain_form():
     functions = {name for name, f in vars(xla).items() if inspect.isfunction(f)}
     public = {name for name in functions if name[0] != "_" and name != "cast"}
-    assert public - set(PLAIN) == {"map_stacked", "sum_pair"}  # These are made of the others.
+    assert public - set(PLAIN) == {"map_stacked", "sum_squares"}  # These are made of the others.
+
+
+SCALES = np.float32(2), np.float32(0.5)
+
+
+def square(x, scale):
+    return (x * scale) ** 2
 
 
 def terms(x):
-    return x * x, 2 * x * x
+    return tuple(square(x, scale) for scale in SCALES)
 
 
 def hypot(parts):
@@ -41,6 +48,7 @@ USES = {
     "write_in_turn": lambda f, x, y: f([x + y, x - y, x * y], jnp.sum(x > 0, dtype=np.uint32)),
     "merge_small_kernels": lambda f, x, y: [f((x[0, 0], y[0, 0]))(z) for z in (x, x.repeat(2))],
     "upper_half": lambda f, x, y: f(jax.lax.bitcast_convert_type(x, np.uint32)),
+    "_unshared": lambda f, x, y: f((x, y[0, 0])),
     "unstack": lambda f, x, y: f(x[:3]),
 }
 
@@ -69,10 +77,12 @@ def test_sums_are_the_plain_ones_on_every_platform(shape, axes):
     @jax.jit
     def sums(x):
         folded = xla._sum_each(terms(xla._fold(jnp.negative, x, axes, hypot)), axes)
-        return folded, xla._sum_as_complex(terms(x), axes), xla._sum_apart(terms, (x, x), axes)
+        once = xla._second_if_needed(lambda scale: jnp.sum(square(x, scale), axes), SCALES)
+        apart = xla._sum_apart(square, (x, x), SCALES, axes)
+        return folded, once, xla._sum_as_complex(terms(x), axes), apart
 
     expected = tuple(term.sum(axes) for term in terms(x.astype(np.float64)))
-    assert_close(sums(x), (expected,) * 3, 1e-5)
+    assert_close(sums(x), (expected,) * 4, 1e-5)
 
 
 def test_stacked_leaves_get_their_own_results():
@@ -96,8 +106,13 @@ def compiled_step(tx, params):
         return step.lower(params, jax.eval_shape(tx.init, params), params).compile()
 
 
-def temporary_memory(tx):
-    return compiled_step(tx, X).memory_analysis().temp_size_in_bytes / X.nbytes
+def temporary_memory(tx, params=X):
+    return compiled_step(tx, params).memory_analysis().temp_size_in_bytes
+
+
+def sums_in_every_step(tx):
+    entry = compiled_step(tx, X).as_text().split("\nENTRY")[1]
+    return entry.count("__ynn_fusion")
 
 
 def kernels(tx):
@@ -111,7 +126,10 @@ def kernels(tx):
 @pytest.mark.parametrize(
     ("name", "cost", "tx"),
     [
-        ("_fold", temporary_memory, orx.lamb(0.1)),
+        ("_fold", functools.partial(temporary_memory, params=X + 1j * Y), orx.lamb(0.1)),
+        ("_suits_library", temporary_memory, orx.lamb(0.1)),
+        ("_unshared", functools.partial(temporary_memory, params=[X, Y]), orx.lamb(0.1)),
+        ("_second_if_needed", sums_in_every_step, orx.lamb(0.1)),
         ("divide_by_root", temporary_memory, orx.ranger(0.1, compact=True)),
         ("write_in_turn", temporary_memory, orx.radam(0.1, compact=True)),
         ("stackable", lambda tx: len(kernels(tx)), orx.lamb(0.1)),

@@ -127,6 +127,22 @@ def test_lamb_takes_rows_on_two_devices_as_one_tensor(how):
     assert_close(mapped(rows), np.full((2, 2), -0.1 * np.sqrt(10001 / 2)))
 
 
+@pytest.mark.parametrize("value", [5e4, 1e30])
+def test_lamb_is_right_where_only_the_sum_over_shards_overflows(value):
+    """Scaled up, the squares of one shard of 5e4 fit into float32, and those of two do not."""
+    tx = orx.lamb(0.1, axis_name="x", stack_axes={"whole": None, "layers": 1})
+    shapes = {"whole": (2, 2**16), "layers": (2, 2, 2**16)}
+    params = {name: np.full(shape, value, np.float32) for name, shape in shapes.items()}
+
+    @jax.jit
+    @jax.shard_map(mesh=cpu_mesh(x=2), in_specs=P("x"), out_specs=P("x"))
+    def update(p):
+        return tx.update(jax.tree.map(jnp.ones_like, p), tx.init(p), p)[0]
+
+    for leaf in update(params).values():
+        np.testing.assert_allclose(leaf, -0.1 * value, rtol=1e-5)
+
+
 @both_modes
 def test_row_gradients_reach_a_sharded_table_without_a_gather(kind):
     mesh = cpu_mesh(kind, x=2, y=2)
