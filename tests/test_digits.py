@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import optax
+import pytest
 from flax.training.train_state import TrainState
 from sklearn.datasets import load_digits
 
@@ -10,6 +11,7 @@ import optax_ranger as orx
 from optax_ranger._cli.digits import Model, evaluate, train_step
 
 
+@pytest.mark.slow
 def test_ranger_learns_the_digits_across_a_stop(tmp_path):
     x, y = load_digits(return_X_y=True)
     x = (x / 16).astype(np.float32)

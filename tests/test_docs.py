@@ -18,6 +18,7 @@ def code_in(page):
 PAGES = [page for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")] if code_in(page)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
 @pytest.mark.filterwarnings("ignore:Sharding info not provided")
 def test_a_pages_blocks_run_in_order(page, tmp_path, monkeypatch):

@@ -131,6 +131,7 @@ def test_no_reference_is_missing():
     assert len(NAMES) == 28
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float64, 1e-12)])
 @pytest.mark.parametrize("name", NAMES)
 def test_follows_the_peer_for_thirty_steps(name, dtype, tolerance):

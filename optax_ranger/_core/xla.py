@@ -277,7 +277,7 @@ def sum_squares(
 
     def on_cpu(arrays: _Tree) -> Pair:
         def total(scale: jax.Array) -> jax.Array:
-            *operands, scale = _unshared((arrays, scalars, scale))
+            operands, scale = _unshared(((arrays, scalars), scale))
             return jnp.sum(square(f(*operands), scale), axes)
 
         leaves = jax.tree.leaves(arrays)

@@ -133,8 +133,8 @@ def _command_among(lines: list[_Line], options: Mapping[str, object]) -> list[st
     last_use = max((i for i, (_, words) in enumerate(lines) if _uses(words, options)), default=-1)
     is_doubtful = False
     for i, (separator, words) in enumerate(lines):
-        continues = bool(commands) and separator != _CUT
-        continues = continues and _continues(commands[-1][1], words, options)
+        may_continue = bool(commands) and separator != _CUT
+        continues = may_continue and _continues(commands[-1][1], words, options)
         if continues is False or (continues is None and i > last_use):
             commands.append((separator, []))
             doubtful.append([])

@@ -65,6 +65,7 @@ def test_every_recorded_trace_is_there():
     assert len(NAMES) == 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_rates_stalls_resets_and_stops_are_those_of_marian(name):
     case = references.read("marian", name)

@@ -27,6 +27,7 @@ def test_every_recorded_trajectory_is_there():
     assert len(NAMES) == 28
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_a_translated_optimizer_follows_the_real_one(name):
     case = references.read("optimizers", name)

@@ -62,6 +62,7 @@ def test_grad_goes_through_lambs_norms():
     np.testing.assert_allclose(slope, [0.06, 0.08], rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
 @pytest.mark.parametrize("name", ["radam", "lamb"])
 def test_sharded_steps_gather_nothing(name, how):

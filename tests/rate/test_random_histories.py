@@ -151,6 +151,7 @@ def bits(state):
     return [(leaf.dtype, leaf.tobytes()) for leaf in map(np.asarray, jax.tree.leaves(state))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(100, 116))
 def test_uncompiled_runs_agree_with_the_model(seed):
     rng, tx, new_model = set_up(seed)

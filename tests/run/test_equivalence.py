@@ -41,6 +41,7 @@ def test_run_resumes_at_every_step(name, tmp_path, unbroken):
     assert outcome_of(run) == unbroken(name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_orbax_alone_resumes_at_every_step(name, tmp_path, unbroken):
     for step in range(1, toy.STEPS + 1):
@@ -84,6 +85,7 @@ def test_sigkill_loses_only_the_unsaved_steps_and_leaves_no_lock(tmp_path, unbro
     assert outcome_of(run) == unbroken()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lost", ["slow_snapshot", "mu", "nu", "stall_counts", "best_metrics"])
 def test_losing_a_part_of_the_state_is_caught(lost, tmp_path):
     decay = orx.LRDecay(0.5, when=[orx.OnStall(2)])

@@ -49,6 +49,7 @@ def distil(directory, steps, seed=0):
     return toy.bits(nnx.state((model, optimizer))), run.history, run.state
 
 
+@pytest.mark.slow
 def test_a_student_of_a_frozen_teacher_resumes_in_place(tmp_path):
     distil(tmp_path / "broken", 7)
     # Another seed shows that weights, batch statistics and RNG streams all come back.

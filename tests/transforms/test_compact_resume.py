@@ -85,6 +85,7 @@ def moments_of(state):
     return [optax.tree_utils.tree_get(state, name) for name in ("count", "mu", "nu")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [orx.scale_by_lamb, orx.scale_by_radam, functools.partial(orx.scale_by_radam, amsgrad=True)],

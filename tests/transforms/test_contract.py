@@ -137,6 +137,7 @@ def test_integer_leaf_stays_put_when_its_gradient_was_made_a_float(case):
     np.testing.assert_array_equal(trace.params[-1], params, strict=True)
 
 
+@pytest.mark.slow
 @every_transformation
 def test_no_intermediate_is_nan(case):
     params = jnp.array([[0.0, 0.0], [0.0, 0.0], [0.0, 0.0]])
@@ -151,6 +152,7 @@ def test_no_intermediate_is_nan(case):
     case.assert_close(params, expected)
 
 
+@pytest.mark.slow
 @every_transformation
 def test_vmap_over_hyperparameters(case):
     numbers = {name: np.array(pair) for name, pair in case.numbers.items()}
@@ -165,6 +167,7 @@ def test_vmap_over_hyperparameters(case):
         case.assert_close(at(paths, i), expected_paths(make_step, PARAMS, at(gradients, i)))
 
 
+@pytest.mark.slow
 @every_transformation
 def test_grad_through_training_matches_finite_differences(case):
     p, g, weights = PARAMS["kernel"], GRADIENTS["kernel"], normal((3, 2), seed=7)

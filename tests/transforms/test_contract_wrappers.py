@@ -25,6 +25,7 @@ def test_chain_and_named_chain(case):
     case.assert_close(run(tx, P, G).params, formulas.path(case.expected(), P, G / 2))
 
 
+@pytest.mark.slow
 @every_transformation
 def test_multi_steps_sees_the_mean_gradient(case):
     halves = normal((8, 2, 3, 2), seed=3)
@@ -33,6 +34,7 @@ def test_multi_steps_sees_the_mean_gradient(case):
     assert not trace.updates[::2].any()
 
 
+@pytest.mark.slow
 @every_transformation
 def test_apply_if_finite_skips_as_if_the_step_never_was(case):
     gradients = np.insert(G, [0, 2], [[[np.nan]], [[np.inf]]], axis=0)
@@ -40,6 +42,7 @@ def test_apply_if_finite_skips_as_if_the_step_never_was(case):
     case.assert_close(np.delete(trace.params, [0, 3], 0), formulas.path(case.expected(), P, G))
 
 
+@pytest.mark.slow
 @every_transformation
 def test_masked_inside_partition(case):
     params, gradients = {**PARAMS, "hidden": P}, {**GRADIENTS, "hidden": G}
@@ -51,6 +54,7 @@ def test_masked_inside_partition(case):
     np.testing.assert_array_equal(trace.updates["hidden"], G)
 
 
+@pytest.mark.slow
 @every_transformation
 def test_inject_hyperparams_uses_the_values_in_the_state(case):
     tx = optax.inject_hyperparams(case.factory, case.shapes)(**case.values(0), **case.static)

@@ -25,6 +25,7 @@ def watch(state, params):
     return orx.diagnostics(state)
 
 
+@pytest.mark.slow
 @pytest.mark.accelerator
 @pytest.mark.parametrize(
     "inner",

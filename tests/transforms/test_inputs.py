@@ -46,6 +46,7 @@ def train_equinox(tx, model, loss, inputs):
     return model
 
 
+@pytest.mark.slow
 @every_transformation
 def test_an_equinox_model_may_be_the_parameters(case):
     model = train_equinox(case.make(), Layer(jnp.array(P)), lambda m, g: (m.kernel * g).sum(), G)
