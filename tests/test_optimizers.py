@@ -115,7 +115,7 @@ def test_any_settings_follow_the_formulas(which, data, seed, p_size, g_size):
     name, options = STATIC[which]
     numbers = data.draw(st.fixed_dictionaries(LAMB if name == "lamb" else RANGER))
     p, g = p_size * normal((4, 3), seed=seed), g_size * normal((16, 4, 3), seed=seed + 1)
-    g[: data.draw(st.integers(0, 2), "steps with no gradient")] = 0
+    g[: data.draw(st.integers(0, 2), label="steps with no gradient")] = 0
     path, updates = compiled(which)(numbers, p, g)
     step = getattr(formulas, name)(**numbers, **options)
     assert_close(updates, formulas.updates_along(step, p, path, g), 1e-5)
