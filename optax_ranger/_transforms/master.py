@@ -113,9 +113,10 @@ def check_outermost(who: str, inner_state: optax.OptState, params: optax.Params)
 @per_leaf()
 def _step(u: jax.Array, p: jax.Array, master: jax.Array) -> xla.Pair:
     u = cast(u, master.dtype)
+    master += u
     if p.dtype == master.dtype:
-        return u, master + u
-    return xla.round_to(master + u, p.dtype) - cast(p, master.dtype), master + u
+        return u, master
+    return xla.round_to(master, p.dtype) - cast(p, master.dtype), master
 
 
 @per_leaf()
