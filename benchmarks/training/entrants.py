@@ -1,0 +1,111 @@
+"""The optimizers that are compared. Each has a rate and two more settings to tune."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import optax
+
+import optax_ranger as orx
+from benchmarks.training import candidates
+
+B2 = 0.99
+MATRICES = orx.exclude(min_ndim=2)
+
+
+def doubling(start):
+    """An axis is a function from a whole number to a setting's value, with `start` at 0."""
+    return lambda i: start * 2.0**i
+
+
+def tripling(start):
+    return lambda i: round(start * 10 ** (i / 2), 4)
+
+
+def momentum(start):
+    """Each step doubles the odds, and so about doubles the average's horizon."""
+    return lambda i: round(1 - 1 / (1 + start / (1 - start) * 2.0**i), 4)
+
+
+def period(start):
+    return lambda i: max(1, round(start * 2.0**i))
+
+
+def adamw(rate, b1=0.9, weight_decay=0.1):
+    return optax.adamw(rate, b1, B2, weight_decay=weight_decay, mask=MATRICES)
+
+
+def _hidden(params):
+    """Muon is for the hidden matrices. The embedding, the head and the scales take Adam."""
+    return jax.tree.map_with_path(
+        lambda path, p: (
+            optax.contrib.MuonDimensionNumbers()
+            if path[0].key == "layers" and p.ndim == 2
+            else None
+        ),
+        params,
+    )
+
+
+def muon(rate, beta, weight_decay):
+    return optax.contrib.muon(
+        rate,
+        beta=beta,
+        weight_decay=weight_decay,
+        adam_b2=B2,
+        consistent_rms=0.2,
+        muon_weight_dimension_numbers=_hidden,
+    )
+
+
+def ranger(rate, b1, sync_period):
+    return orx.ranger(rate, b1, B2, sync_period=sync_period, weight_decay=0.1, mask=MATRICES)
+
+
+def lookahead(rate, b1, sync_period):
+    return orx.lookahead(adamw(rate, b1), sync_period)
+
+
+def lamb(rate, b1, weight_decay):
+    return orx.lamb(rate, b1, B2, weight_decay=weight_decay, mask=MATRICES, trust_mask=MATRICES)
+
+
+def slow_nesterov(rate, sync_period, slow_momentum):
+    return candidates.slow_nesterov(adamw(rate), sync_period, 0.8, slow_momentum)
+
+
+def primal_averaging(rate, mu_x, mu_y):
+    return candidates.primal_averaging(adamw(rate), mu_x, mu_y)
+
+
+def trusted_muon(rate, beta, weight_decay):
+    direction = muon(-1.0, beta, weight_decay)
+    ratio = optax.masked(optax.scale_by_trust_ratio(), MATRICES)
+    return optax.chain(direction, ratio, optax.scale_by_learning_rate(rate))
+
+
+class Entrant(NamedTuple):
+    """`rate` is where the search begins at the small batch."""
+
+    label: str
+    make: Callable
+    rate: float
+    axes: dict
+
+
+_ADAM = {"b1": momentum(0.9), "weight_decay": tripling(0.1)}
+_MUON = {"beta": momentum(0.95), "weight_decay": tripling(0.1)}
+_LOOKAHEAD = {"b1": momentum(0.9), "sync_period": period(6)}
+_NESTEROV = {"sync_period": period(20), "slow_momentum": momentum(0.5)}
+_PRIMAL = {"mu_x": momentum(0.975), "mu_y": momentum(0.7)}
+
+ENTRANTS = {
+    "adamw": Entrant("AdamW", adamw, 0.008, _ADAM),
+    "muon": Entrant("Muon", muon, 0.008, _MUON),
+    "nesterov": Entrant("Slow Nesterov around AdamW", slow_nesterov, 0.008, _NESTEROV),
+    "primal": Entrant("Primal averaging around AdamW", primal_averaging, 0.016, _PRIMAL),
+    "trusted-muon": Entrant("Trust ratio on Muon", trusted_muon, 0.016, _MUON),
+    "lookahead": Entrant("Lookahead around AdamW", lookahead, 0.016, _LOOKAHEAD),
+    "ranger": Entrant("Ranger", ranger, 0.016, _LOOKAHEAD),
+    "lamb": Entrant("LAMB", lamb, 0.016, _ADAM),
+}

@@ -1,0 +1,127 @@
+"""One optimizer at one batch size: its trials, which are run once and kept in a file."""
+
+import functools
+import json
+import math
+import statistics
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+import optax_ranger as orx
+from benchmarks.training import candidates, entrants, model, search, text
+
+
+class Batch(NamedTuple):
+    """`rate` multiplies the rate at which each search begins."""
+
+    windows: int
+    steps: int
+    rate: float
+
+
+BATCHES = {"small": Batch(8, 4000, 1.0), "large": Batch(128, 640, 2.0)}
+TUNING_SEED, SEEDS = 0, (1, 2, 3)
+# Shares of the full number of steps. Each such run has a warm-up and a decay of its own.
+SHORTER, LONGER = (0.8, 0.64, 0.5, 0.4, 0.32), (1.25,)
+_CURVE_POINTS = 16
+
+_gradient = jax.jit(jax.grad(model.loss))
+_read = functools.cache(text.read)
+
+
+@jax.jit
+def _validation_loss(params, windows):
+    parts = windows.reshape(-1, 16, windows.shape[-1])
+    return jax.lax.map(functools.partial(model.loss, params), parts).mean()
+
+
+def train(tx, seed, batches, held_out, points):
+    """The validation loss at `points` evenly spaced steps. A diverged run's is infinite."""
+    tx = optax.chain(optax.clip_by_global_norm(1.0), tx)
+
+    @functools.partial(jax.jit, donate_argnums=(1, 2))
+    def step(grads, params, opt_state):
+        updates, opt_state = tx.update(grads, opt_state, params)
+        return optax.apply_updates(params, updates), opt_state
+
+    params = model.parameters(seed)
+    opt_state, curve = tx.init(params), []
+    for part in np.array_split(batches, points):
+        for windows in part:
+            params, opt_state = step(_gradient(params, windows), params, opt_state)
+        if isinstance(opt_state[1], candidates.AveragedState):
+            evaluated = opt_state[1].slow
+        else:
+            evaluated = orx.slow_params(opt_state, params)
+        loss = float(_validation_loss(evaluated, held_out))
+        curve.append(round(loss, 4) if math.isfinite(loss) else math.inf)
+    return curve
+
+
+class Trials:
+    """Without `dictionary`, the path of the text, only the stored trials can be read."""
+
+    def __init__(self, folder, batch, name, dictionary=None):
+        self.batch, self.entrant = BATCHES[batch], entrants.ENTRANTS[name]
+        self.axes = {"rate": entrants.doubling(self.entrant.rate * self.batch.rate)}
+        self.axes |= self.entrant.axes
+        self.path, self.dictionary = folder / f"{batch}-{name}.jsonl", dictionary
+        lines = self.path.read_text().splitlines() if self.path.exists() else []
+        self.rows = [json.loads(line) for line in lines]
+
+    def settings(self, point):
+        return {name: axis(i) for (name, axis), i in zip(self.axes.items(), point, strict=True)}
+
+    def curve(self, point, seed, share=1.0):
+        trial = {"settings": self.settings(point), "seed": seed}
+        trial["steps"] = steps = round(share * self.batch.steps)
+        for row in self.rows:
+            if row.items() >= trial.items():
+                return row["losses"]
+        if self.dictionary is None:
+            raise LookupError(f"{self.path} lacks the trial {trial}.")
+        windows, held_out = _read(self.dictionary)
+        rate = orx.warmup_linear_decay_schedule(trial["settings"]["rate"], steps)
+        tx = self.entrant.make(**trial["settings"] | {"rate": rate})
+        batches = text.batches(windows, seed, steps, self.batch.windows)
+        points = _CURVE_POINTS if seed != TUNING_SEED and share == 1 else 1
+        self.rows.append(trial | {"losses": train(tx, seed, batches, held_out, points)})
+        unfinished = self.path.with_suffix(".new")
+        unfinished.write_text("".join(json.dumps(row) + "\n" for row in self.rows))
+        unfinished.replace(self.path)
+        print(self.path.stem, trial, self.rows[-1]["losses"][-1], flush=True)
+        return self.rows[-1]["losses"]
+
+    def tune(self, budget):
+        """The loss at each point that the search tries."""
+        losses = {}
+        for _ in range(budget):
+            point = search.next_point(losses, len(self.axes))
+            losses[point] = self.curve(point, TUNING_SEED)[-1]
+        return losses
+
+    def curves(self, budget, share=1.0):
+        """At the best settings, for seeds that had no part in choosing them."""
+        point = search.best(self.tune(budget))
+        return [self.curve(point, seed, share) for seed in SEEDS]
+
+    def final_loss(self, budget, share=1.0):
+        return statistics.mean(curve[-1] for curve in self.curves(budget, share))
+
+    def share_to_reach(self, budget, target):
+        """The share of the steps whose mean final loss is `target`, or None beyond those tried.
+
+        It is interpolated, on a logarithmic scale, between the two lengths that enclose it.
+        """
+        share, loss = 1.0, self.final_loss(budget)
+        if loss == target:
+            return share
+        for other in SHORTER if loss < target else LONGER:
+            other_loss = self.final_loss(budget, other)
+            if (other_loss < target) != (loss < target):
+                return share * (other / share) ** ((target - loss) / (other_loss - loss))
+            share, loss = other, other_loss
+        return None
