@@ -21,7 +21,7 @@ from benchmarks import timing
 _ROUNDS = 11
 
 
-def _peak_megabytes():
+def peak_megabytes():
     # On Linux, ru_maxrss starts from the parent's peak.
     status = Path("/proc/self/status")
     if found := status.exists() and re.search(r"VmHWM:\s*(\d+)", status.read_text()):
@@ -92,7 +92,7 @@ def _checkpoint_child(who, action, folder):
             method = checkpointer.save if action == "save" else checkpointer.restore
             state = method(f"{folder}/1", state)
     jax.block_until_ready(state)
-    print(json.dumps([time.perf_counter() - start, _peak_megabytes()]))
+    print(json.dumps([time.perf_counter() - start, peak_megabytes()]))
 
 
 def checkpoints():

@@ -24,14 +24,15 @@ PLAIN = {
     "shareable": lambda x: x,
     "largest_along": lambda x, axis: x.max(axis),
     "computed_once": lambda *arrays: list(arrays),
-    "_fold": lambda f, operands, axes, merge: f(operands),
+    "stored": lambda x: x,
+    "sum_in_one_pass": lambda terms, axes: [x.sum(axes) for x in terms],
+    "_past_the_library": lambda x: x,
+    "_by_runtime_index": lambda stacked: jax.lax.optimization_barrier(list(stacked)),
     "_sum_as_complex": xla._sum_each,
     "_sum_apart": lambda square, values, scales, axes: tuple(
         jnp.sum(square(values[0], scale), axes) for scale in scales
     ),
-    "_suits_library": lambda arrays: False,
-    "_unshared": lambda operands: operands,
-    "_second_if_needed": lambda total, scales: tuple(map(total, scales)),
+    "_second_if_needed": lambda totals, scales: tuple(map(totals, scales)),
 }
 
 

@@ -30,6 +30,7 @@ _WORKAROUNDS = {
     "_sum_apart": ("v5e", "ours", "lamb", "temporary"),
     "_sum_as_complex": ("h100", "ours", "lamb", "moved"),
     "merge_small_kernels": ("h100", "ours", "radam", "kernels"),
+    "stackable": ("h100", "ours", "lamb", "kernels"),
 }
 
 

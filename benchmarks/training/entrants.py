@@ -9,7 +9,8 @@ import optax
 import optax_ranger as orx
 from benchmarks.training import candidates
 
-B2 = 0.99
+# A first look at AdamW alone chose these, and the rates at which the searches begin.
+B1, B2, WEIGHT_DECAY = 0.7, 0.99, 0.1
 MATRICES = orx.exclude(min_ndim=2)
 
 
@@ -19,19 +20,19 @@ def doubling(start):
 
 
 def tripling(start):
-    return lambda i: round(start * 10 ** (i / 2), 4)
+    return lambda i: float(f"{start * 10 ** (i / 2):.1g}")
 
 
 def momentum(start):
     """Each step doubles the odds, and so about doubles the average's horizon."""
-    return lambda i: round(1 - 1 / (1 + start / (1 - start) * 2.0**i), 4)
+    return lambda i: round(1 - 1 / (1 + start / (1 - start) * 2.0**i), 3)
 
 
 def period(start):
     return lambda i: max(1, round(start * 2.0**i))
 
 
-def adamw(rate, b1=0.9, weight_decay=0.1):
+def adamw(rate, b1=B1, weight_decay=WEIGHT_DECAY):
     return optax.adamw(rate, b1, B2, weight_decay=weight_decay, mask=MATRICES)
 
 
@@ -52,6 +53,7 @@ def muon(rate, beta, weight_decay):
         rate,
         beta=beta,
         weight_decay=weight_decay,
+        adam_b1=B1,
         adam_b2=B2,
         consistent_rms=0.2,
         muon_weight_dimension_numbers=_hidden,
@@ -59,7 +61,8 @@ def muon(rate, beta, weight_decay):
 
 
 def ranger(rate, b1, sync_period):
-    return orx.ranger(rate, b1, B2, sync_period=sync_period, weight_decay=0.1, mask=MATRICES)
+    decay = {"weight_decay": WEIGHT_DECAY, "mask": MATRICES}
+    return orx.ranger(rate, b1, B2, sync_period=sync_period, **decay)
 
 
 def lookahead(rate, b1, sync_period):
@@ -85,7 +88,7 @@ def trusted_muon(rate, beta, weight_decay):
 
 
 class Entrant(NamedTuple):
-    """`rate` is where the search begins at the small batch."""
+    """`rate` is where the search begins, but for the batch's factor."""
 
     label: str
     make: Callable
@@ -93,9 +96,9 @@ class Entrant(NamedTuple):
     axes: dict
 
 
-_ADAM = {"b1": momentum(0.9), "weight_decay": tripling(0.1)}
-_MUON = {"beta": momentum(0.95), "weight_decay": tripling(0.1)}
-_LOOKAHEAD = {"b1": momentum(0.9), "sync_period": period(6)}
+_ADAM = {"b1": momentum(B1), "weight_decay": tripling(WEIGHT_DECAY)}
+_MUON = {"beta": momentum(0.9), "weight_decay": tripling(WEIGHT_DECAY)}
+_LOOKAHEAD = {"b1": momentum(B1), "sync_period": period(6)}
 _NESTEROV = {"sync_period": period(20), "slow_momentum": momentum(0.5)}
 _PRIMAL = {"mu_x": momentum(0.975), "mu_y": momentum(0.7)}
 

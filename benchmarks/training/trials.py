@@ -22,36 +22,44 @@ class Batch(NamedTuple):
     rate: float
 
 
-BATCHES = {"small": Batch(8, 4000, 1.0), "large": Batch(128, 640, 2.0)}
+BATCHES = {"small": Batch(8, 4000, 0.5), "large": Batch(128, 640, 2.0)}
 TUNING_SEED, SEEDS = 0, (1, 2, 3)
 # Shares of the full number of steps. Each such run has a warm-up and a decay of its own.
 SHORTER, LONGER = (0.8, 0.64, 0.5, 0.4, 0.32), (1.25,)
 _CURVE_POINTS = 16
+_AT_ONCE = 8  # So many windows stay in a CPU's cache.
 
-_gradient = jax.jit(jax.grad(model.loss))
 _read = functools.cache(text.read)
 
 
-@jax.jit
-def _validation_loss(params, windows):
-    parts = windows.reshape(-1, 16, windows.shape[-1])
-    return jax.lax.map(functools.partial(model.loss, params), parts).mean()
+def _mean(f, params, windows):
+    """The mean of `f(params, part)` over the parts of `windows`."""
+    parts = windows.reshape(-1, _AT_ONCE, windows.shape[-1])
+
+    def add(total, part):
+        return optax.tree.add_scale(total, 1 / len(parts), f(params, part)), None
+
+    return jax.lax.scan(add, optax.tree.zeros_like(jax.eval_shape(f, params, parts[0])), parts)[0]
+
+
+_validation_loss = jax.jit(functools.partial(_mean, model.loss))
 
 
 def train(tx, seed, batches, held_out, points):
     """The validation loss at `points` evenly spaced steps. A diverged run's is infinite."""
     tx = optax.chain(optax.clip_by_global_norm(1.0), tx)
 
-    @functools.partial(jax.jit, donate_argnums=(1, 2))
-    def step(grads, params, opt_state):
+    def step(state, windows):
+        params, opt_state = state
+        grads = _mean(jax.grad(model.loss), params, windows)
         updates, opt_state = tx.update(grads, opt_state, params)
-        return optax.apply_updates(params, updates), opt_state
+        return (optax.apply_updates(params, updates), opt_state), None
 
+    steps = jax.jit(lambda state, part: jax.lax.scan(step, state, part)[0])
     params = model.parameters(seed)
     opt_state, curve = tx.init(params), []
-    for part in np.array_split(batches, points):
-        for windows in part:
-            params, opt_state = step(_gradient(params, windows), params, opt_state)
+    for part in np.split(batches, points):
+        params, opt_state = steps((params, opt_state), part)
         if isinstance(opt_state[1], candidates.AveragedState):
             evaluated = opt_state[1].slow
         else:

@@ -12,6 +12,7 @@ from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 _Tree = TypeVar("_Tree")
@@ -19,9 +20,8 @@ _Scalars = TypeVar("_Scalars")
 Pair = tuple[jax.Array, jax.Array]
 _Square = Callable[[jax.Array, jax.Array], jax.Array]
 
-FOLD = 16
 _LARGE = 2**16
-_VECTOR = 16
+_LONGEST_RUN, _TERMS_A_PART, _LIBRARY_RANK = 32, 512, 8
 _STACK_UP_TO = 2**13
 # Merged leaves wait for one another's gradients, which for large ones would cost memory.
 _MERGE_UP_TO = 2**16
@@ -133,6 +133,18 @@ def write_in_turn(arrays: _Tree, seed: jax.Array) -> _Tree:
     return cast(_Tree, jax.tree.unflatten(treedef, leaves))
 
 
+def stored(x: _Tree) -> _Tree:
+    """`x`, which a CPU computes once and keeps.
+
+    XLA would repeat its formula in every kernel that reads it. For scalars that every leaf reads,
+    that is much of the time of compiling.
+    """
+    kept: _Tree = jax.lax.platform_dependent(
+        x, cpu=jax.lax.optimization_barrier, default=lambda x: x
+    )
+    return kept
+
+
 @jax.jit
 def _through_one_vector(scalars: _Scalars) -> _Scalars:
     values, treedef = jax.tree.flatten(scalars)
@@ -148,6 +160,7 @@ def merge_small_kernels(scalars: _Scalars) -> Callable[[jax.Array], _Scalars]:
     XLA's GPU backend merges kernels of one shape that share an operand, unless that is a scalar.
     So small leaves read their scalars from one vector, and take a few launches between them.
     """
+    scalars = stored(scalars)
     shared = _through_one_vector(scalars)
     return lambda leaf: shared if jnp.size(leaf) <= _MERGE_UP_TO else scalars
 
@@ -174,13 +187,20 @@ def stackable(operands: Mapping[int, object], kinds: Sequence[Hashable]) -> list
     return list(groups.values())
 
 
+def _by_runtime_index(stacked: jax.Array) -> list[jax.Array]:
+    indices = jax.lax.optimization_barrier(list(np.arange(len(stacked), dtype=np.int32)))
+    entry = functools.partial(jax.lax.dynamic_index_in_dim, allow_negative_indices=False)
+    parts = [entry(stacked, i, keepdims=False) for i in indices]
+    return cast(list[jax.Array], jax.lax.optimization_barrier(parts))
+
+
 def unstack(stacked: jax.Array) -> list[jax.Array]:
     """`list(stacked)`, for entries that each go to one leaf.
 
-    On a CPU, a slice fused into its leaf's update would make that a new kernel to compile.
+    On a CPU, kernels that differ in a constant index are compiled one by one.
     """
     parts: list[jax.Array] = jax.lax.platform_dependent(
-        stacked, cpu=lambda x: jax.lax.optimization_barrier(list(x)), default=list
+        stacked, cpu=_by_runtime_index, default=list
     )
     return parts
 
@@ -192,34 +212,49 @@ def map_stacked(f: Callable[[_Tree], jax.Array], group: Sequence[_Tree]) -> list
     return unstack(jax.vmap(f)(jax.tree.map(lambda *xs: jnp.stack(xs), *group)))
 
 
-def _fold_axis(arrays: Sequence[jax.Array], axes: tuple[int, ...]) -> tuple[int, int] | None:
-    """An axis whose every shard splits into `FOLD` parts, and the length of a part's runs."""
-    if arrays[0].size < _LARGE:
-        return None
-    shape = [math.gcd(*lengths) for lengths in zip(*map(shard_shape, arrays), strict=True)]
-    runs = ((axis, _VECTOR if axis == len(shape) - 1 else 1) for axis in axes)
-    return next(((axis, run) for axis, run in runs if shape[axis] % (FOLD * run) == 0), None)
+def _run(length: int, most: int) -> int:
+    """The longest run, up to `most`, that divides `length` and still lets four shards split it."""
+    is_power_of_two = length.bit_count() == 1
+    free = length if length <= most or is_power_of_two else length // math.gcd(length, 4)
+    return max(run for run in range(1, most + 1) if free % run == 0)
 
 
-def _part(x: jax.Array, axis: int, run: int, which: int) -> jax.Array:
-    """Every `FOLD`th run along `axis`. Neighbours fold together, so no data leaves its shard."""
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
-    runs = jax.lax.index_in_dim(x.reshape(*before, -1, FOLD, run, *after), which, axis + 1)
-    return runs.reshape(*before, -1, *after)
+def _cut(
+    terms: Sequence[jax.Array], axes: tuple[int, ...]
+) -> tuple[list[jax.Array], tuple[int, ...]]:
+    """`terms`, with each of `axes` cut into its rest and two runs; and the axes of those runs."""
+    shape, room = shard_shape(terms[0]), _TERMS_A_PART
+    for axis in sorted(axes, reverse=True):
+        length = shape[axis]
+        for _ in range(2):
+            run = _run(length, min(room, _LONGEST_RUN))
+            terms = [x.reshape(*x.shape[:axis], -1, run, *x.shape[axis + 1 :]) for x in terms]
+            length, room = length // run, room // run
+    return list(terms), tuple(a + 2 * i + k for i, a in enumerate(sorted(axes)) for k in (1, 2))
 
 
-def _fold(
-    f: Callable[[_Tree], jax.Array],
-    operands: _Tree,
-    axes: tuple[int, ...],
-    merge: Callable[[list[jax.Array]], jax.Array],
-) -> jax.Array:
-    """XLA's CPU backend writes out what it sums twice. This leaves a sixteenth as much to write."""
-    where = _fold_axis(jax.tree.leaves(operands), axes)
-    if where is None:
-        return f(operands)
-    parts = (jax.tree.map(lambda x, i=i: _part(x, *where, i), operands) for i in range(FOLD))
-    return merge([f(part) for part in parts])
+def _past_the_library(x: jax.Array) -> jax.Array:
+    """`x` with leading axes of length 1, too many for the CPU's library of sums to take it."""
+    return jnp.expand_dims(x, range(max(0, _LIBRARY_RANK + 1 - x.ndim)))
+
+
+def sum_in_one_pass(terms: Sequence[jax.Array], axes: tuple[int, ...]) -> list[jax.Array]:
+    """`[x.sum(axes) for x in terms]` for a CPU, in one kernel with what computes the terms.
+
+    They have one type. XLA hands a sum to a library that runs its formula one operation at a time,
+    or stores the terms. It makes a single loop only of a short sum, so short runs are summed first.
+    """
+    if not axes or not terms[0].size:
+        return [x.sum(axes) for x in terms]
+    cut, runs = _cut(terms, axes)
+    # The terms take turns just outside the last runs, so that the later ones read from the cache.
+    turn, rank = runs[-2], cut[0].ndim + 1
+    stacked = jnp.concatenate(
+        [_past_the_library(jnp.expand_dims(x, turn)) for x in cut], turn - rank
+    )
+    parts = stacked.sum([axis + (axis >= turn) - rank for axis in runs])
+    parts = jax.lax.optimization_barrier(parts).reshape(parts.shape[len(runs) - rank :])
+    return list(jnp.moveaxis(parts, max(axes) + 1, 0).sum([axis + 1 for axis in axes]))
 
 
 def _sum_each(terms: Pair, axes: tuple[int, ...]) -> Pair:
@@ -240,62 +275,51 @@ def _sum_apart(square: _Square, values: Pair, scales: Pair, axes: tuple[int, ...
     return _sum_each((square(values[0], scales[0]), square(values[1], scales[1])), axes)
 
 
-def _suits_library(arrays: Sequence[jax.Array]) -> bool:
-    """On a CPU, a library sums a formula of these dtypes, with nothing to store or to compile."""
-    return all(x.dtype in (jnp.float32, jnp.bfloat16) for x in arrays)
-
-
-def _unshared(operands: _Tree) -> _Tree:
-    """That library takes no part of a formula that another shares, not even a broadcast scalar."""
-    return cast(_Tree, jax.lax.optimization_barrier(operands))
-
-
-def _second_if_needed(total: Callable[[jax.Array], jax.Array], scales: Pair) -> Pair:
-    """A branch is cheap on a CPU, so only a sum that has overflowed takes a second pass."""
-    first, ratio = total(scales[0]), scales[1] / scales[0]
-    fits = jnp.all(first < jnp.inf)
-    return first, jax.lax.cond(fits, lambda: first * ratio * ratio, lambda: total(scales[1]))
+def _second_if_needed(
+    totals: Callable[[jax.Array], list[jax.Array]], scales: Pair
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    """A branch is cheap on a CPU, so only sums that have overflowed take a second pass."""
+    first, ratio = totals(scales[0]), scales[1] / scales[0]
+    fits = jnp.all(jnp.stack(first) < jnp.inf)
+    return first, jax.lax.cond(
+        fits, lambda: [x * ratio * ratio for x in first], lambda: totals(scales[1])
+    )
 
 
 def sum_squares(
     square: _Square,
-    f: Callable[[_Tree, _Scalars], jax.Array],
+    f: Callable[[_Tree, _Scalars], Sequence[jax.Array]],
     arrays: _Tree,
     scalars: _Scalars,
     scales: Pair,
     axes: tuple[int, ...],
-    merge: Callable[[list[jax.Array]], jax.Array],
     true: jax.Array,
-) -> Pair:
-    """The sums over `axes` of `square(f(arrays, scalars), scale)` for a larger and a smaller scale.
+) -> list[Pair]:
+    """For each `x` of `f(arrays, scalars)`, `square(x, scale)` summed over `axes` at two scales.
 
-    `f` is elementwise, and its result is not stored. `merge` makes one array of `FOLD`, with the
-    same sums. A later call of `f` computes it again: XLA shares nothing inside a platform's branch.
+    The larger scale comes first. `f` is elementwise, and its results are not stored. A later call
+    of `f` computes them again.
     """
 
-    def both(x: jax.Array) -> Pair:
-        return square(x, scales[0]), square(x, scales[1])
+    def on_cpu(arrays: _Tree) -> list[Pair]:
+        def totals(*scales: jax.Array) -> list[jax.Array]:
+            values = f(arrays, _disguised(scalars, true))
+            return sum_in_one_pass([square(x, scale) for x in values for scale in scales], axes)
 
-    def on_cpu(arrays: _Tree) -> Pair:
-        def total(scale: jax.Array) -> jax.Array:
-            operands, scale = _unshared(((arrays, scalars), scale))
-            return jnp.sum(square(f(*operands), scale), axes)
+        if jax.tree.leaves(arrays)[0].size >= _LARGE:
+            return list(zip(*_second_if_needed(totals, scales), strict=True))
+        found = totals(*scales)
+        return list(zip(found[::2], found[1::2], strict=True))
 
-        leaves = jax.tree.leaves(arrays)
-        if not _suits_library(leaves):
-            return _sum_each(both(_fold(lambda x: f(x, scalars), arrays, axes, merge)), axes)
-        if leaves[0].size < _LARGE:
-            return total(scales[0]), total(scales[1])
-        return _second_if_needed(total, scales)
+    def on_gpu(arrays: _Tree) -> list[Pair]:
+        terms = ((square(x, scales[0]), square(x, scales[1])) for x in f(arrays, scalars))
+        return [_sum_as_complex(pair, axes) for pair in terms]
 
-    def on_gpu(arrays: _Tree) -> Pair:
-        return _sum_as_complex(both(f(arrays, scalars)), axes)
+    def on_tpu(arrays: _Tree) -> list[Pair]:
+        pairs = zip(f(arrays, scalars), f(arrays, _disguised(scalars, true)), strict=True)
+        return [_sum_apart(square, pair, scales, axes) for pair in pairs]
 
-    def on_tpu(arrays: _Tree) -> Pair:
-        values = f(arrays, scalars), f(arrays, _disguised(scalars, true))
-        return _sum_apart(square, values, scales, axes)
-
-    sums: Pair = jax.lax.platform_dependent(arrays, cpu=on_cpu, cuda=on_gpu, default=on_tpu)
+    sums: list[Pair] = jax.lax.platform_dependent(arrays, cpu=on_cpu, cuda=on_gpu, default=on_tpu)
     return sums
 
 

@@ -1,54 +1,37 @@
 """The Euclidean norm of a whole tree, as `skip_spikes` and `with_diagnostics` take it."""
 
-import functools
-import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
 
 from optax_ranger._core import xla
 from optax_ranger._core.leaves import cast, working_dtype
-
-# XLA's CPU backend fuses a sum with whatever computes its terms if no summed axis is longer.
-_RUN = 32
+from optax_ranger._transforms.moments import squared_magnitude
 
 
-def _sum_directly(x: jax.Array) -> jax.Array:
+def _together(arrays: list[jax.Array]) -> list[jax.Array]:
+    terms = list(map(squared_magnitude, arrays))
+    if len(set(map(jax.typeof, terms))) == 1:
+        return xla.sum_in_one_pass(terms, tuple(range(terms[0].ndim)))
+    return [total for x in arrays for total in _together([x])]
+
+
+def _directly(x: jax.Array) -> jax.Array:
+    if jnp.iscomplexobj(x):
+        return _directly(x.real) + _directly(x.imag)
     # XLA would share a plain x·x with the second moment's, and store it for the two readers.
     return -jnp.sum(x * -x)
 
 
-def _sum_in_runs(x: jax.Array) -> jax.Array:
-    # A run must not cross from one shard into the next. An automatic mesh does not say where those
-    # end, and without a mesh, `jit` may yet be told to shard over all devices.
-    mesh = jax.typeof(x).sharding.mesh
-    unit = _RUN * (jax.device_count() if mesh.empty else 1)
-    count, rest = divmod(xla.shard_shape(x)[-1] if x.ndim else 1, unit)
-    if rest or not x.size or mesh.auto_axes:
-        return _sum_directly(x)
-    runs = jnp.square(x).reshape(*x.shape[:-1], -1, math.gcd(count, _RUN), _RUN)
-    # A plain sum would go to a library kernel, which needs its operand stored.
-    zero = jnp.zeros_like(runs, shape=())
-    return jnp.sum(jax.lax.reduce(runs, zero, lambda a, b: jnp.abs(a) + b, (x.ndim, x.ndim + 1)))
-
-
-def _over_parts(total: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    x = cast(x, working_dtype(x))
-    found = total(x.real) + total(x.imag) if jnp.iscomplexobj(x) else total(x)
-    return cast(found, jnp.float32)
-
-
-@functools.partial(jax.jit, static_argnames="is_stored")
-def squares(x: jax.Array, is_stored: bool = True) -> jax.Array:
-    """`Σ|x|²` in float32, with no copy of `x`. One that is not stored is computed elementwise."""
-    x, directly = jax.lax.stop_gradient(x), functools.partial(_over_parts, _sum_directly)
-    if is_stored and x.dtype == working_dtype(x):
-        return directly(x)
-    found: jax.Array = jax.lax.platform_dependent(
-        x, cpu=functools.partial(_over_parts, _sum_in_runs), default=directly
+@jax.jit
+def squares(*arrays: jax.Array) -> list[jax.Array]:
+    """`Σ|x|²` in float32 for each of one leaf's `arrays`, none of which is copied or stored."""
+    wide = [cast(jax.lax.stop_gradient(x), working_dtype(x)) for x in arrays]
+    found = jax.lax.platform_dependent(
+        wide, cpu=_together, default=lambda wide: list(map(_directly, wide))
     )
-    return found
+    return [cast(total, jnp.float32) for total in found]
 
 
 def split_over(x: jax.Array, state: jax.Array) -> tuple[str, ...]:

@@ -86,10 +86,6 @@ def _advance(
     return _Layer(held, p), stored
 
 
-def _weights(param: jax.Array, scalars: None) -> jax.Array:
-    return cast(param, working_dtype(param))
-
-
 def _direction(layer: _Layer, scalars: _Scalars, decayed: bool) -> jax.Array:
     """`m̂ / (sqrt(v̂ + eps_root) + eps) + weight_decay·p`."""
     p = layer.param if decayed else None
@@ -106,18 +102,16 @@ def _trust_ratios(
 ) -> list[jax.Array]:
     """`‖p‖ / ‖direction‖` for each of `layers`."""
 
-    def direction_of(layer: _Layer, scalars: _Scalars) -> jax.Array:
-        held = scalars.storage.for_norm(layer.moments)
-        return _direction(layer._replace(moments=held), scalars, options.decayed)
+    def measured(layer: _Layer, scalars: _Scalars) -> xla.Pair:
+        held = layer._replace(moments=scalars.storage.for_norm(layer.moments))
+        weights = cast(layer.param, working_dtype(layer.param))
+        return weights, _direction(held, scalars, options.decayed)
 
     def ratio(layer: _Layer) -> jax.Array:
-        sums = (
-            norms.squares(_weights, layer.param, None, options.norm_axes, true),
-            norms.squares(direction_of, layer, scalars, options.norm_axes, true),
-        )
+        weights, direction = norms.squares(measured, layer, scalars, options.norm_axes, true)
         if options.shard_axes:
-            sums = jax.lax.psum(sums, options.shard_axes)
-        return trust.trust_ratio(*sums, *bounds)
+            weights, direction = jax.lax.psum((weights, direction), options.shard_axes)
+        return trust.trust_ratio(weights, direction, *bounds)
 
     return xla.map_stacked(ratio, layers)
 

@@ -151,7 +151,7 @@ def _compact_step(
     if p.dtype == dtype:
         moved = factor * (start + emitted - start)
     else:
-        moved = xla.round_to(start + factor * emitted, p.dtype) - start
+        moved = xla.shareable(xla.round_to(start + factor * emitted, p.dtype) - start)
     new = jnp.where(window.is_first, 0, correction * cast(old, dtype)) + moved
     if old.dtype == jnp.bfloat16:
         new = rounding.stochastic_bfloat16(new, seed)
@@ -291,7 +291,7 @@ def lookahead(
         checks.state_class("lookahead", state, CompactLookaheadState if compact else LookaheadState)
         leaves = Leaves(updates, params, rows=True)
         sync = state.since_sync >= cast(sync_period, jnp.int32) - 1
-        window = _Window(state.since_sync == 0, sync, slow_step_size, sync_period)
+        window = _Window(*xla.stored((state.since_sync == 0, sync)), slow_step_size, sync_period)
         if isinstance(state, CompactLookaheadState):
             new, state = _displacements(fast, leaves, state, window, extra_args)
         else:

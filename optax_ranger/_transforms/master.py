@@ -159,12 +159,13 @@ def _compact_step(
         return u, residual
     # The small terms are added first, so that steps below float32's last place count too.
     factor, old = cast(how.factor, np.float32), cast(p, np.float32)
-    pending = residuals.decode(p, jnp.where(how.starts_over, 0, residual)) + factor * cast(
-        u, np.float32
-    )
-    new = xla.round_to(old + pending, p.dtype)
-    rest = pending - (new - old)
-    return how.update(new - old, rest), residuals.encode(rest, new, p.dtype, seed)
+    carried = residuals.decode(p, jnp.where(how.starts_over, 0, residual))
+    pending = xla.shareable(carried + factor * cast(u, np.float32))
+    # Each of the parameter and its residual needs the other's old value, so one must be kept apart.
+    new = cast(xla.stored(cast(xla.round_to(old + pending, p.dtype), p.dtype)), np.float32)
+    move = xla.shareable(new - old)
+    residual = xla.stored(residuals.encode(pending - move, new, p.dtype, seed))
+    return how.update(move, residuals.decode(cast(new, p.dtype), residual)), residual
 
 
 def with_master_weights(

@@ -5,14 +5,11 @@ sum them twice, scaled up and scaled down by powers of two, and use the first su
 overflowed. That is right from about 1e-30 to 1e38.
 """
 
-import functools
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from optax_ranger._core import xla
 from optax_ranger._core.leaves import DType, cast, real_dtype
@@ -44,34 +41,22 @@ def _scales(dtype: DType) -> tuple[float, float]:
     return (2.0**400, 2.0**-512) if dtype == jnp.float64 else (2.0**40, 2.0**-64)
 
 
-def _hypot(parts: list[jax.Array]) -> jax.Array:
-    """The norm across `parts`, element by element."""
-    parts = [jnp.abs(part) for part in parts]
-    dtype = parts[0].dtype
-    up, down = _scales(dtype)
-    # Scale down only what would overflow scaled up: anything near 1 would underflow.
-    limit = math.sqrt(np.finfo(dtype).max) / up / len(parts)
-    large = functools.reduce(jnp.maximum, parts) > limit
-    scale = jnp.where(large, cast(down, dtype), up)
-    total = functools.reduce(jnp.add, [jnp.square(part * scale) for part in parts])
-    return sqrt(total) * jnp.where(large, cast(1 / down, dtype), 1 / up)
-
-
 def _square(x: jax.Array, scale: jax.Array) -> jax.Array:
     return squared_magnitude(x * cast(scale, x.dtype))
 
 
 def squares(
-    f: Callable[[_Tree, _Scalars], jax.Array],
+    f: Callable[[_Tree, _Scalars], Sequence[jax.Array]],
     arrays: _Tree,
     scalars: _Scalars,
     axes: tuple[int, ...],
     true: jax.Array,
-) -> Squares:
-    """The sums of `|f(arrays, scalars)|²` over `axes`, for an elementwise `f`.
+) -> list[Squares]:
+    """The sum of `|x|²` over `axes` for each `x` of `f(arrays, scalars)`, which is elementwise.
 
     `true` is from `xla.runtime_true`.
     """
-    dtype = real_dtype(jax.eval_shape(f, arrays, scalars).dtype)
+    dtype = real_dtype(jax.eval_shape(f, arrays, scalars)[0].dtype)
     up, down = (cast(true, dtype) * scale for scale in _scales(dtype))
-    return Squares(*xla.sum_squares(_square, f, arrays, scalars, (up, down), axes, _hypot, true))
+    sums = xla.sum_squares(_square, f, arrays, scalars, (up, down), axes, true)
+    return [Squares(*pair) for pair in sums]

@@ -19,7 +19,6 @@ from jax.sharding import PartitionSpec as P
 import optax_ranger as orx
 from benchmarks.workarounds import PLAIN, without
 from optax_ranger._core import xla
-from optax_ranger._transforms import global_norm
 from tests.transforms import helpers
 from tests.transforms.helpers import LARGE, assert_close, normal, ones
 
@@ -43,17 +42,13 @@ def terms(x):
     return tuple(square(x, scale) for scale in SCALES)
 
 
-def hypot(parts):
-    return jnp.sqrt(sum(part * part for part in parts))
-
-
 USES = {
     "runtime_true": lambda f, x, y: f(jnp.sum(x > 0)) * x,
     "overwrite": lambda f, x, y: f(x, y, jnp.isnan(x[0, 0])),
     "write_in_turn": lambda f, x, y: f([x + y, x - y, x * y], jnp.sum(x > 0, dtype=np.uint32)),
     "merge_small_kernels": lambda f, x, y: [f((x[0, 0], y[0, 0]))(z) for z in (x, x.repeat(2))],
     "upper_half": lambda f, x, y: f(jax.lax.bitcast_convert_type(x, np.uint32)),
-    "_unshared": lambda f, x, y: f((x, y[0, 0])),
+    "stored": lambda f, x, y: f((x, y[0, 0])),
     "unstack": lambda f, x, y: f(x[:3]),
     "after": lambda f, x, y: f(y[0], x),
     "shareable": lambda f, x, y: f(x),
@@ -78,17 +73,28 @@ def test_round_to_is_numpys_rounding(dtype):
 
 
 @pytest.mark.parametrize(
-    ("shape", "axes"), [(LARGE, (0, 1)), (LARGE, (1,)), ((2**16,), (0,)), ((7, 5), (0,))]
+    ("shape", "axes"),
+    [
+        (LARGE, (0, 1)),
+        (LARGE, (1,)),
+        ((2**16,), (0,)),
+        ((7, 5), (0,)),
+        ((300, 3, 1001), (0, 2)),
+        ((3, 3, 37, 96), (0, 1, 2, 3)),
+        ((2,) * 9, tuple(range(1, 9))),
+        ((0, 4), (0,)),
+        ((3,), ()),
+    ],
 )
 def test_sums_are_the_plain_ones_on_every_platform(shape, axes):
     x = normal(shape)
 
     @jax.jit
     def sums(x):
-        folded = xla._sum_each(terms(xla._fold(jnp.negative, x, axes, hypot)), axes)
-        once = xla._second_if_needed(lambda scale: jnp.sum(square(x, scale), axes), SCALES)
+        together = tuple(xla.sum_in_one_pass(terms(x), axes))
+        [first], [second] = xla._second_if_needed(lambda s: [jnp.sum(square(x, s), axes)], SCALES)
         apart = xla._sum_apart(square, (x, x), SCALES, axes)
-        return folded, once, xla._sum_as_complex(terms(x), axes), apart
+        return together, (first, second), xla._sum_as_complex(terms(x), axes), apart
 
     expected = tuple(term.sum(axes) for term in terms(x.astype(np.float64)))
     assert_close(sums(x), (expected,) * 4, 1e-5)
@@ -120,11 +126,12 @@ def temporary_memory(tx, params=X):
 
 
 MASTER = orx.with_master_weights(optax.sgd(0.1))
+COMPACT_MASTER = orx.with_master_weights(optax.sgd(0.1), compact=True)
 
 
 def sums_in_every_step(tx):
     entry = compiled_step(tx, X).as_text().split("\nENTRY")[1]
-    return entry.count("__ynn_fusion")
+    return entry.count("%concatenate_reduce_fusion")
 
 
 def kernels(tx):
@@ -138,23 +145,25 @@ def kernels(tx):
 @pytest.mark.parametrize(
     ("name", "cost", "tx"),
     [
-        ("_fold", functools.partial(temporary_memory, params=X + 1j * Y), orx.lamb(0.1)),
-        ("_suits_library", temporary_memory, orx.lamb(0.1)),
-        ("_unshared", functools.partial(temporary_memory, params=[X, Y]), orx.lamb(0.1)),
+        ("sum_in_one_pass", temporary_memory, orx.lamb(0.1, compact=True)),
+        ("_past_the_library", functools.partial(temporary_memory, params=X.ravel()), orx.lamb(0.1)),
+        ("stored", lambda tx: temporary_memory(tx, X.astype(jnp.bfloat16)), COMPACT_MASTER),
         ("_second_if_needed", sums_in_every_step, orx.lamb(0.1)),
         ("divide_by_root", temporary_memory, orx.ranger(0.1, compact=True)),
         ("write_in_turn", temporary_memory, orx.radam(0.1, compact=True)),
         ("after", temporary_memory, orx.ranger(0.1)),
         ("shareable", temporary_memory, orx.ranger(0.1)),
         ("largest_along", lambda tx: temporary_memory(tx, X.astype(jnp.bfloat16)), MASTER),
-        ("stackable", lambda tx: len(kernels(tx)), orx.lamb(0.1)),
-        pytest.param(
-            "unstack",
-            lambda tx: len(set(kernels(tx))),
-            orx.radam(0.1, compact=True),
-            marks=pytest.mark.skipif(
-                jax.__version_info__ < (0, 11), reason="it gains nothing there"
-            ),
+        *(
+            pytest.param(
+                name,
+                lambda tx: len(set(kernels(tx))),
+                orx.radam(0.1, compact=True),
+                marks=pytest.mark.skipif(
+                    jax.__version_info__ < (0, 11), reason="it gains nothing there"
+                ),
+            )
+            for name in ("unstack", "_by_runtime_index")
         ),
     ],
 )
@@ -181,22 +190,23 @@ def test_without_runtime_true_the_norms_overflow_in_jax_0_10_and_no_later():
         tx, p = orx.lamb(0.1), np.float32(1e20)
         return np.allclose(jax.jit(tx.update)(np.float32(1), tx.init(p), p)[0], -1e19)
 
-    # The form for the CPU's library hides the scale anyway, so take that of the other dtypes.
-    with without("_suits_library"):
-        assert is_right()
-    with without("_suits_library", "runtime_true"):
+    assert is_right()
+    with without("runtime_true"):
         assert is_right() == (jax.__version_info__ >= (0, 11))
 
 
 def test_without_shard_shape_a_sum_cannot_keep_an_explicit_sharding():
-    x = helpers.place(ones(2, 96), helpers.cpu_mesh(AxisType.Explicit, x=2), P(None, "x"))
+    x = helpers.place(ones(2, 64), helpers.cpu_mesh(AxisType.Explicit, x=4), P(None, "x"))
 
-    assert jax.jit(lambda x: global_norm._sum_in_runs(x))(x) == x.size
+    def total(x):
+        return xla.sum_in_one_pass([x], (0, 1))[0]
+
+    assert jax.jit(lambda x: total(x))(x) == x.size
     with (
         mock.patch.object(xla, "shard_shape", PLAIN["shard_shape"]),
         pytest.raises(Exception, match="reshape"),
     ):
-        jax.eval_shape(global_norm._sum_in_runs, x)
+        jax.eval_shape(total, x)
 
 
 @pytest.mark.slow

@@ -40,11 +40,12 @@ def read(x: jax.Array, numbers: jax.Array, dtype: jax.typing.DTypeLike) -> jax.A
     if not x.ndim or not x.size:
         return jnp.broadcast_to(x.sum().real.astype(dtype), numbers.shape)
     rows, columns = _as_matrix(x.shape)
-    diagonal = jax.lax.div(numbers, np.int32(min(math.lcm(rows, columns), _NUMBERS)))
-    index = [jax.lax.rem(numbers + diagonal, np.int32(columns))]
+    numbers = numbers.astype(np.uint32)  # A signed remainder takes seven operations.
+    diagonal = jax.lax.div(numbers, np.uint32(min(math.lcm(rows, columns), _NUMBERS)))
+    index = [jax.lax.rem(numbers + diagonal, np.uint32(columns))]
     for size in reversed(x.shape[:-1]):
-        index.insert(0, jax.lax.rem(numbers, np.int32(size)))
-        numbers = jax.lax.div(numbers, np.int32(size))
+        index.insert(0, jax.lax.rem(numbers, np.uint32(size)))
+        numbers = jax.lax.div(numbers, np.uint32(size))
     sharding = jax.typeof(x).sharding
     if sharding.mesh.explicit_axes:
         everywhere = sharding.update(spec=PartitionSpec())
@@ -78,4 +79,4 @@ def search(
     # With its place in the last bits of each score, one plain maximum does for an argmax.
     bits = jax.lax.bitcast_convert_type(score, np.int32) >> _PLACE_BITS << _PLACE_BITS
     best = xla.largest_along(bits & 0x7FFFFFFF | places, 0)
-    return jnp.where(keep, held, number(best & (2**_PLACE_BITS - 1))), best.max()
+    return xla.stored(jnp.where(keep, held, number(best & (2**_PLACE_BITS - 1)))), best.max()
