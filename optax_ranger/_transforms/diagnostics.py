@@ -1,6 +1,5 @@
 """Recording the norms of the gradients, the updates and the parameters."""
 
-from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -34,19 +33,6 @@ class DiagnosticsState(NamedTuple):
 
 def _paths(params: optax.Params) -> dict[trees.Path, str]:
     return {path: trees.show(path) for path, p in trees.leaves_with_paths(params) if is_trained(p)}
-
-
-def _squares(
-    measured: Mapping[str, optax.Params], paths: Iterable[trees.Path], state: jax.Array
-) -> dict[str, dict[trees.Path, jax.Array]]:
-    """The sums of squares in each of the `measured` trees, by leaf."""
-    leaves = {name: dict(trees.leaves_with_paths(tree)) for name, tree in measured.items()}
-    found: dict[str, dict[trees.Path, jax.Array]] = {name: {} for name in measured}
-    for path in paths:
-        own = {name: x[path] for name, x in leaves.items() if is_trained(x.get(path))}
-        for name, total in zip(own, global_norm.squares(*own.values()), strict=True):
-            found[name][path] = global_norm.of_all_shards(total, state)
-    return found
 
 
 def with_diagnostics(
@@ -97,10 +83,18 @@ def with_diagnostics(
         Leaves(updates, params)  # It refuses a RowGradient, whose rows may repeat.
         paths = _paths(params)
 
+        def squares(tree: optax.Params, is_stored: bool = True) -> dict[trees.Path, jax.Array]:
+            return {
+                path: global_norm.of_all_shards(global_norm.squares(x, is_stored), state.grad_norm)
+                for path, x in trees.leaves_with_paths(tree)
+                if path in paths and is_trained(x)
+            }
+
         step = rewrite.Step(lambda: inner.update(updates, state.inner_state, params, **extra_args))
-        measured = updates, step.updates(after=state.param_norm), params
-        squares = _squares(dict(zip(NORMS, measured, strict=True)), paths, state.grad_norm)
-        grad_norm, update_norm, param_norm = (global_norm.norm(squares[x].values()) for x in NORMS)
+        of_grads, of_params = squares(updates), squares(params)
+        param_norm = global_norm.norm(of_params.values())
+        of_steps = squares(step.updates(after=state.param_norm), is_stored=False)
+        update_norm = global_norm.norm(of_steps.values())
         # The parameters are then read before they are replaced, and so need no copy.
         steps = step.updates(after=update_norm + param_norm)
 
@@ -108,9 +102,10 @@ def with_diagnostics(
         if per_leaf:
             leaf_norms = {
                 f"{name}/{text}": global_norm.norm([found[path]] if path in found else [])
-                for name, found in squares.items()
+                for name, found in zip(NORMS, (of_grads, of_steps, of_params), strict=True)
                 for path, text in paths.items()
             }
+        grad_norm = global_norm.norm(of_grads.values())
         recorded = jax.tree.map(
             lambda old, new: xla.overwrite(old, new, never=param_norm < 0),
             state[1:],

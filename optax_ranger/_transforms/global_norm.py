@@ -1,37 +1,44 @@
 """The Euclidean norm of a whole tree, as `skip_spikes` and `with_diagnostics` take it."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
 
 from optax_ranger._core import xla
 from optax_ranger._core.leaves import cast, working_dtype
-from optax_ranger._transforms.moments import squared_magnitude
 
 
-def _together(arrays: list[jax.Array]) -> list[jax.Array]:
-    terms = list(map(squared_magnitude, arrays))
-    if len(set(map(jax.typeof, terms))) == 1:
-        return xla.sum_in_one_pass(terms, tuple(range(terms[0].ndim)))
-    return [total for x in arrays for total in _together([x])]
-
-
-def _directly(x: jax.Array) -> jax.Array:
-    if jnp.iscomplexobj(x):
-        return _directly(x.real) + _directly(x.imag)
+def _sum_directly(x: jax.Array) -> jax.Array:
     # XLA would share a plain x·x with the second moment's, and store it for the two readers.
     return -jnp.sum(x * -x)
 
 
-@jax.jit
-def squares(*arrays: jax.Array) -> list[jax.Array]:
-    """`Σ|x|²` in float32 for each of one leaf's `arrays`, none of which is copied or stored."""
-    wide = [cast(jax.lax.stop_gradient(x), working_dtype(x)) for x in arrays]
-    found = jax.lax.platform_dependent(
-        wide, cpu=_together, default=lambda wide: list(map(_directly, wide))
+def _sum_stored(x: jax.Array) -> jax.Array:
+    return jnp.sum(jnp.square(xla.stored(x)))
+
+
+def _sum_computed(x: jax.Array) -> jax.Array:
+    return xla.sum_in_one_pass([jnp.square(x)], tuple(range(x.ndim)))[0]
+
+
+def _over_parts(total: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    x = cast(x, working_dtype(x))
+    found = total(x.real) + total(x.imag) if jnp.iscomplexobj(x) else total(x)
+    return cast(found, jnp.float32)
+
+
+@functools.partial(jax.jit, static_argnames="is_stored")
+def squares(x: jax.Array, is_stored: bool = True) -> jax.Array:
+    """`Σ|x|²` in float32, with no copy of `x`. One that is not stored is computed elementwise."""
+    on_cpu = _sum_stored if is_stored and x.dtype == working_dtype(x) else _sum_computed
+    found: jax.Array = jax.lax.platform_dependent(
+        jax.lax.stop_gradient(x),
+        cpu=functools.partial(_over_parts, on_cpu),
+        default=functools.partial(_over_parts, _sum_directly),
     )
-    return [cast(total, jnp.float32) for total in found]
+    return found
 
 
 def split_over(x: jax.Array, state: jax.Array) -> tuple[str, ...]:

@@ -129,7 +129,7 @@ def skip_spikes(
     ) -> tuple[optax.Updates, SkipSpikesState]:
         leaves, value = Leaves(updates, params), extra_args.get("value")
         norm = global_norm.norm(
-            global_norm.of_all_shards(global_norm.squares(leaves.gradients[i])[0], state.skipped)
+            global_norm.of_all_shards(global_norm.squares(leaves.gradients[i]), state.skipped)
             for i in leaves.trained
         )
         observed = jnp.stack([norm, _loss(value, state)])
