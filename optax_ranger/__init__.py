@@ -29,6 +29,7 @@ from optax_ranger._transforms.diagnostics import with_diagnostics
 from optax_ranger._transforms.lamb import scale_by_lamb
 from optax_ranger._transforms.lookahead import lookahead
 from optax_ranger._transforms.master import with_master_weights
+from optax_ranger._transforms.primal import primal_averaging
 from optax_ranger._transforms.radam import scale_by_radam
 from optax_ranger._transforms.scaling.states import restore_without_probes
 from optax_ranger._transforms.smoothing import smooth_params
@@ -105,6 +106,7 @@ __all__ = [
     "load",
     "load_params",
     "lookahead",
+    "primal_averaging",
     "radam",
     "ranger",
     "report_validation",

@@ -185,6 +185,7 @@ def ranger(
     *,
     sync_period: ArrayLike = 6,
     slow_step_size: ArrayLike = 0.5,
+    slow_momentum: ArrayLike | None = None,
     centralize: bool = False,
     nesterov: bool = False,
     amsgrad: bool = False,
@@ -210,6 +211,7 @@ def ranger(
     Args:
         sync_period: Updates from one sync to the next.
         slow_step_size: How far the slow weights move toward the fast ones, from 0 to 1.
+        slow_momentum: Nesterov's momentum on the slow step: see `lookahead`.
         centralize: Apply `centralize_gradients()` first, as the original Ranger does.
         compact: Store the moments and the slow weights in 5 bytes a parameter instead of 12.
             The parameters must then change only through the updates, so do not clip or project
@@ -247,4 +249,5 @@ def ranger(
     )
     if centralize:
         fast = optax.chain(centralize_gradients(), fast)
-    return recorded(lookahead(fast, sync_period, slow_step_size, compact=compact), arguments)
+    tx = lookahead(fast, sync_period, slow_step_size, slow_momentum=slow_momentum, compact=compact)
+    return recorded(tx, arguments)

@@ -31,7 +31,7 @@ def _plain(key: str, leaf: Any) -> tuple[Entry, Array | None]:
         )
     if isinstance(leaf, jax.Array) and not leaf.is_fully_replicated:
         entry["shard_shape"] = list(leaf.sharding.shard_shape(leaf.shape))
-    if isinstance(leaf, np.ndarray) and np.isfortran(leaf):  # NumPy sums in the order of memory.
+    if isinstance(leaf, np.ndarray) and leaf.flags.fnc:  # NumPy sums in the order of memory.
         entry["fortran"] = True
     if entry["kind"] == "key":
         entry["impl"] = str(jax.random.key_impl(leaf))

@@ -76,8 +76,9 @@ def slow_params(state: PyTree, params: optax.Params | None = None) -> optax.Para
     """Lookahead's slow weights, which are the ones to evaluate and to publish.
 
     They are the parameters as they were right after the last sync (Zhang et al., 2019,
-    arXiv:1907.08610). Under `optax.contrib.schedule_free` they are its evaluation point. All
-    other parameters are returned as they are, so the same evaluation code serves every optimizer.
+    arXiv:1907.08610). Under `primal_averaging` they are its average, and under
+    `optax.contrib.schedule_free` its evaluation point. All other parameters are returned as they
+    are, so the same evaluation code serves every optimizer.
 
     Args:
         state: Anything that holds the optimizer's state: that state, a `TrainState`,

@@ -11,23 +11,21 @@ from jax.typing import ArrayLike, DTypeLike
 
 from optax_ranger._core import checks, schema, xla
 from optax_ranger._core.leaves import (
-    DType,
     Leaves,
     cast,
     dtype_of,
     is_trained,
     map_numeric,
-    per_leaf,
     widen,
     working_dtype,
     zeros,
 )
 from optax_ranger._state.reset import reset_if
-from optax_ranger._transforms import rounding
+from optax_ranger._transforms import rounding, window
 from optax_ranger._transforms.master import check_outermost
 from optax_ranger._transforms.scaling import preview, probes, table
-from optax_ranger._transforms.scaling.factor import Factor
 from optax_ranger._transforms.scaling.states import ProbedState
+from optax_ranger._transforms.window import Kept, Window
 
 _SLOW = schema.weights("slow", valid_if="since_sync")
 
@@ -94,134 +92,69 @@ class CompactLookaheadState(ProbedState):
     probes: jax.Array
 
 
+@schema.state("slow momentum", inner_state=schema.INNER, slow_velocity=schema.MOMENT)
+class SlowMomentumState(NamedTuple):
+    """What a lookahead with `slow_momentum` holds as its `fast_state`."""
+
+    inner_state: optax.OptState
+    slow_velocity: optax.Params
+
+
 _State = LookaheadState | CompactLookaheadState
-
-
-class _Window(NamedTuple):
-    """Where an update stands between two syncs."""
-
-    is_first: jax.Array
-    is_last: jax.Array
-    slow_step_size: ArrayLike
-    period: ArrayLike
-
-    def update(self, u: jax.Array, to_slow: jax.Array, gain: jax.Array) -> jax.Array:
-        """The fast step `u`, or at a sync the step to `slow + slow_step_size·(p + u - slow)`."""
-        size = cast(self.slow_step_size, u.dtype)
-        return jnp.where(self.is_last, size * u + ((1 - size) * cast(gain, u.dtype)) * to_slow, u)
-
-    def snapshot(self, p: jax.Array, old: jax.Array) -> jax.Array:
-        """The slow weights. They are copied after a sync, not at it: XLA then works in place."""
-        return jnp.where(self.is_first, cast(p, old.dtype), old)
-
-    def after(self, earlier: jax.Array) -> "_Window":
-        """This window, for a step that must wait for `earlier`."""
-        return self._replace(is_first=xla.after(earlier, self.is_first))
-
-
-def _gains(factor: Factor) -> jax.Array:
-    """What makes up for the later stages in the way back to the slow weights."""
-    unscaled = jnp.sign(factor.value) * jnp.maximum(factor.peak, 1)
-    return 1 / jnp.where(factor.is_doubtful, unscaled, factor.divisor)
-
-
-@per_leaf()
-def _step(
-    u: jax.Array, p: jax.Array, slow: jax.Array, window: _Window, gain: jax.Array
-) -> xla.Pair:
-    dtype, slow = working_dtype(p), window.snapshot(p, slow)
-    to_slow = cast(slow, dtype) - cast(p, dtype)
-    return window.update(cast(u, dtype), to_slow, gain), slow
-
-
-@per_leaf("update_dtype")
-def _compact_step(
-    u: jax.Array,
-    p: jax.Array,
-    old: jax.Array,
-    window: _Window,
-    scalars: jax.Array,
-    seed: jax.Array,
-    update_dtype: DType,
-) -> xla.Pair:
-    dtype = working_dtype(p)
-    u, start, (gain, factor, correction) = cast(u, dtype), cast(p, dtype), cast(scalars, dtype)
-    # The parameter moves by what is left of `u` after rounding, which may be nothing.
-    emitted = u if update_dtype.itemsize > 2 else xla.round_to(u, update_dtype)
-    if p.dtype == dtype:
-        moved = factor * (start + emitted - start)
-    else:
-        moved = xla.shareable(xla.round_to(start + factor * emitted, p.dtype) - start)
-    new = jnp.where(window.is_first, 0, correction * cast(old, dtype)) + moved
-    if old.dtype == jnp.bfloat16:
-        new = rounding.stochastic_bfloat16(new, seed)
-    # In float32, this is within half a last place of `moved`, and a CPU would store the latter.
-    last = factor * u if p.dtype == dtype else moved
-    return window.update(u, last - cast(new, dtype), gain), new
+_Result = tuple[dict[int, jax.Array], dict[int, Kept], _State]
 
 
 def _snapshots(
     fast: optax.GradientTransformationExtraArgs,
     leaves: Leaves,
     state: LookaheadState,
-    window: _Window,
+    velocities: list[jax.Array | None],
+    now: Window,
     extra: Mapping[str, object],
-) -> tuple[dict[int, jax.Array], LookaheadState]:
-    probed = probes.Probes(state.probes, leaves, state.slow_snapshot, window.period)
-    gains, slow = probed.by_leaf(_gains(probed.reading.now)), leaves.flatten(state.slow_snapshot)
+) -> _Result:
+    probed = probes.Probes(state.probes, leaves, state.slow_snapshot, now.period)
+    factor, slow = probed.reading.now, leaves.flatten(state.slow_snapshot)
+    scalars = probed.by_leaf(jnp.stack([factor.gain, factor.applied], 1))
 
-    def step(i: int, u: jax.Array, window: _Window) -> xla.Pair:
-        return _step(u, leaves.params[i], slow[i], window, gains[i])
+    def step(i: int, u: jax.Array, is_first: jax.Array) -> tuple[jax.Array, Kept]:
+        own = Kept(slow[i], velocities[i])
+        return window.step(u, leaves.params[i], own, now._replace(is_first=is_first), scalars[i])
 
-    trial = preview.steps(fast, state.fast_state, leaves, extra) or {}
-    noted = {i: probed.note(i, step(i, u, window)[0]) for i, u in trial.items()}
-    fast_state, new = preview.waiting(state.fast_state, leaves, noted), {}
-    steps, fast_state = leaves.through(fast, fast_state, leaves.unflatten(leaves.params), extra)
-    for i in leaves.trained:
-        if i in noted:
-            new[i], slow[i] = step(i, steps[i], window.after(noted[i]))
-        else:
-            emitted, slow[i] = step(i, steps[i], window)
-            new[i] = probed.passing(i, emitted)
-    for i in leaves.others():  # A frozen leaf has slow weights too: itself.
-        slow[i] = map_numeric(window.snapshot, leaves.params[i], slow[i])
-    return new, LookaheadState(
-        fast_state, leaves.unflatten(slow), state.since_sync, probed.stored()
+    new, kept, fast_state = preview.through(
+        fast, state.fast_state, leaves, extra, probed, step, now.is_first
     )
+    for i in leaves.others():  # A frozen leaf has slow weights too: itself.
+        kept[i] = Kept(map_numeric(now.snapshot, leaves.params[i], slow[i]), velocities[i])
+    return new, kept, state._replace(fast_state=fast_state, probes=probed.stored())
 
 
 def _displacements(
     fast: optax.GradientTransformationExtraArgs,
     leaves: Leaves,
     state: CompactLookaheadState,
-    window: _Window,
+    velocities: list[jax.Array | None],
+    now: Window,
     extra: Mapping[str, object],
-) -> tuple[dict[int, jax.Array], CompactLookaheadState]:
-    probed = probes.Probes(state.probes, leaves, state.displacement, window.period)
+) -> _Result:
+    probed = probes.Probes(state.probes, leaves, state.displacement, now.period)
     factor, (correction, total) = probed.reading.now, _counted(probed.reading)
-    scalars = probed.by_leaf(jnp.stack([_gains(factor), factor.applied, correction], 1))
+    scalars = probed.by_leaf(jnp.stack([factor.gain, factor.applied, correction], 1))
     steps, fast_state = leaves.through(
         fast, state.fast_state, leaves.unflatten(leaves.params), extra
     )
-    count, moves, new = state.rounding_count + 1, leaves.flatten(state.displacement), {}
-    seeds = rounding.seeds("lookahead", count, leaves)
+    count, moves = state.rounding_count + 1, leaves.flatten(state.displacement)
+    seeds, new, kept = rounding.seeds("lookahead", count, leaves), {}, {}
     for i in leaves.trained:
-        emitted, moves[i] = _compact_step(
-            steps[i],
-            leaves.params[i],
-            moves[i],
-            window,
-            scalars[i],
-            seeds[i],
-            leaves.update_dtype(i),
+        own = Kept(moves[i], velocities[i])
+        emitted, kept[i] = window.compact_step(
+            steps[i], leaves.params[i], own, now, scalars[i], seeds[i], leaves.update_dtype(i)
         )
         new[i] = probed.passing(i, emitted)
     for i in leaves.others():
-        moves[i] = jax.tree.map(lambda x: window.snapshot(jnp.zeros_like(x), x), moves[i])
-    stored = probed.stored(jnp.where(window.is_first, 0, total) + factor.applied)
-    return new, CompactLookaheadState(
-        fast_state, leaves.unflatten(moves), state.since_sync, count, stored
-    )
+        still = jax.tree.map(lambda x: now.snapshot(jnp.zeros_like(x), x), moves[i])
+        kept[i] = Kept(still, velocities[i])
+    stored = probed.stored(jnp.where(now.is_first, 0, total) + factor.applied)
+    return new, kept, state._replace(fast_state=fast_state, rounding_count=count, probes=stored)
 
 
 def _displacement_dtype(p: jax.Array) -> DTypeLike:
@@ -234,6 +167,7 @@ def lookahead(
     slow_step_size: ArrayLike = 0.5,
     reset_state: bool = False,
     *,
+    slow_momentum: ArrayLike | None = None,
     compact: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Lookahead around any optimizer, with the slow weights in the optimizer's state.
@@ -249,6 +183,9 @@ def lookahead(
         slow_step_size: How far the slow weights move toward the fast ones, from 0 to 1.
         reset_state: Reset the fast optimizer's moments at each sync. Schedules, progress, the
             decay scale and the monitor go on.
+        slow_momentum: Nesterov's momentum `μ` on the slow step (DiLoCo; SNOO, arXiv:2510.15830).
+            With `d = p - slow`, a sync does `b = μ·b + d` and `slow += slow_step_size·(μ·b + d)`.
+            It takes as many bytes again as the slow weights, and none if it is None or 0.
         compact: Store the distance from the slow weights in 2 bytes a parameter, in place of the
             slow weights themselves. The parameters must then change only through the updates:
             put any clipping or projection of them inside `fast_optimizer`, as its last stage.
@@ -266,12 +203,19 @@ def lookahead(
     checks.transformation("fast_optimizer", fast_optimizer)
     checks.whole_number("sync_period", sync_period, least=1, below=2**31)
     checks.hyperparameter("slow_step_size", slow_step_size, least=0, most=1)
+    if slow_momentum is not None:
+        checks.hyperparameter("slow_momentum", slow_momentum, least=0, below=1)
     checks.switch("compact", compact)
+    # An array counts even if it is 0, since under jit that cannot be known.
+    has_momentum = isinstance(slow_momentum, jax.Array) or bool(slow_momentum)
     fast = optax.with_extra_args_support(fast_optimizer)
 
     def init(params: optax.Params) -> _State:
         fast_state, since_sync = fast.init(widen(params)), jnp.zeros((), jnp.int32)
         check_outermost("lookahead", fast_state, params)
+        if has_momentum:
+            velocity = zeros(params, _displacement_dtype if compact else working_dtype)
+            fast_state = SlowMomentumState(fast_state, velocity)
         if compact:
             displacement = zeros(params, _displacement_dtype)
             return CompactLookaheadState(
@@ -290,17 +234,31 @@ def lookahead(
         checks.has_params("lookahead", params)
         checks.state_class("lookahead", state, CompactLookaheadState if compact else LookaheadState)
         leaves = Leaves(updates, params, rows=True)
+        fast_state, velocity = state.fast_state, None
+        if has_momentum != isinstance(fast_state, SlowMomentumState):
+            raise TypeError(
+                f"This lookahead's state was made with{'out' * has_momentum} slow_momentum. "
+                "Convert it with carry_over(state, tx.init(params))."
+            )
+        if has_momentum:
+            fast_state, velocity = fast_state
         sync = state.since_sync >= cast(sync_period, jnp.int32) - 1
-        window = _Window(*xla.stored((state.since_sync == 0, sync)), slow_step_size, sync_period)
+        is_first, is_last = xla.stored((state.since_sync == 0, sync))
+        now = Window(is_first, is_last, sync_period, slow_step_size, slow_momentum)
+        state, rest = state._replace(fast_state=fast_state), (leaves.flatten(velocity), now)
         if isinstance(state, CompactLookaheadState):
-            new, state = _displacements(fast, leaves, state, window, extra_args)
+            new, kept, state = _displacements(fast, leaves, state, *rest, extra_args)
         else:
-            new, state = _snapshots(fast, leaves, state, window, extra_args)
+            new, kept, state = _snapshots(fast, leaves, state, *rest, extra_args)
+        slow, velocity = (leaves.unflatten([kept[i][k] for i in sorted(kept)]) for k in range(2))
         fast_state = state.fast_state
         if reset_state:
             synced = [p + new[i] if i in new else p for i, p in enumerate(widen(leaves.params))]
             fast_state = reset_if(sync, fast_state, fast.init(leaves.unflatten(synced)))
-        since_sync = jnp.where(sync, 0, state.since_sync + 1)
-        return leaves.updates(new), state._replace(fast_state=fast_state, since_sync=since_sync)
+        return leaves.updates(new), state._replace(
+            fast_state=SlowMomentumState(fast_state, velocity) if has_momentum else fast_state,
+            since_sync=jnp.where(sync, 0, state.since_sync + 1),
+            **{"displacement" if compact else "slow_snapshot": slow},
+        )
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -72,6 +72,18 @@ CASES = {
         _SYNC,
         {"fast_optimizer": orx.radam(0.1), "reset_state": True},
     ),
+    "slow momentum": Case(
+        orx.lookahead,
+        lambda **n: formulas.lookahead(lambda: formulas.radam(0.1), **n),
+        {**_SYNC, "slow_momentum": (0.5, 0.8)},
+        {"fast_optimizer": orx.radam(0.1)},
+    ),
+    "primal_averaging": Case(
+        orx.primal_averaging,
+        lambda **n: formulas.primal_averaging(formulas.radam(0.1, weight_decay=0.1), **n),
+        {"mu_x": (0.8, 0.99), "mu_y": (0.7, 0.2)},
+        {"tx": orx.radam(0.1, weight_decay=0.1)},
+    ),
     "scale_by_radam": Case(
         orx.scale_by_radam,
         lambda **n: formulas.scale_by_radam(unrectified="skip", **n),
@@ -133,7 +145,9 @@ CASES = {
 _COMPACT_RADAM = {"amsgrad": True, "nesterov": True}
 CASES |= {
     "compact ranger": CASES["ranger"]._replace(
-        static={**CASES["ranger"].static, "compact": True}, is_compact=True
+        numbers={**CASES["ranger"].numbers, "slow_momentum": (0.5, 0.0)},
+        static={**CASES["ranger"].static, "compact": True},
+        is_compact=True,
     ),
     "compact lamb": Case(
         orx.lamb,

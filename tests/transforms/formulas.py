@@ -3,6 +3,7 @@
 Each function makes the optimizer of one leaf: `step(gradient, param) -> update`.
 """
 
+import functools
 import itertools
 
 import ml_dtypes
@@ -123,11 +124,11 @@ def centralized(g, min_ndim=2):
     return g - g.reshape(-1, g.shape[-1]).mean(0)
 
 
-def lookahead(make_fast, sync_period=6, slow_step_size=0.5, reset_state=False):
-    fast, slow, t = make_fast(), None, 0
+def lookahead(make_fast, sync_period=6, slow_step_size=0.5, reset_state=False, slow_momentum=0):
+    fast, slow, b, t = make_fast(), None, 0, 0
 
     def step(g, p):
-        nonlocal fast, slow, t
+        nonlocal fast, slow, b, t
         p = wide(p)
         # Equal to the last sync's result, but for the rounding of the parameters.
         slow = p if t % sync_period == 0 else slow
@@ -135,14 +136,38 @@ def lookahead(make_fast, sync_period=6, slow_step_size=0.5, reset_state=False):
         if t % sync_period:
             return u
         fast = make_fast() if reset_state else fast
-        return (slow - p) + slow_step_size * (u + (p - slow))
+        d = u + (p - slow)
+        b = slow_momentum * b + d
+        return (slow - p) + slow_step_size * (slow_momentum * b + d)
 
     return step
 
 
-def ranger(learning_rate, sync_period=6, slow_step_size=0.5, centralize=False, **options):
-    step = lookahead(lambda: radam(learning_rate, **options), sync_period, slow_step_size)
+def ranger(
+    learning_rate, sync_period=6, slow_step_size=0.5, slow_momentum=0, centralize=False, **options
+):
+    make_fast = functools.partial(radam, learning_rate, **options)
+    step = lookahead(make_fast, sync_period, slow_step_size, slow_momentum=slow_momentum)
     return lambda g, p: step(centralized(g) if centralize else g, p)
+
+
+def primal_averaging(inner, mu_x, mu_y):
+    """The paper's three sequences. `step.x` is the one to evaluate."""
+    z = None
+
+    def step(g, p):
+        nonlocal z
+        p = wide(p)
+        if z is None:
+            step.x = z = p
+        # Where rounding has left the parameters, z's last step is taken to have led.
+        missed = (p - (mu_y * step.x + (1 - mu_y) * z)) / (1 - mu_x * mu_y)
+        z, step.x = z + missed, step.x + (1 - mu_x) * missed
+        z = z + inner(g, p)
+        step.x = mu_x * step.x + (1 - mu_x) * z
+        return mu_y * step.x + (1 - mu_y) * z - p
+
+    return step
 
 
 def with_master_weights(inner):

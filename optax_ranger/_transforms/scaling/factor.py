@@ -62,6 +62,12 @@ class Factor(NamedTuple):
         least = jnp.where(self.is_erratic, self.peak, self.peak / _LARGEST_FALL)
         return jnp.sign(self.value) * jnp.maximum(jnp.abs(self.value), least)
 
+    @property
+    def gain(self) -> jax.Array:
+        """What to multiply a move by, where too short a move does less harm than too long a one."""
+        unscaled = jnp.sign(self.value) * jnp.maximum(self.peak, 1)
+        return 1 / jnp.where(self.is_doubtful, unscaled, self.divisor)
+
 
 class _Range(NamedTuple):
     """The factors that would explain a move. It is empty if `low > high`."""

@@ -5,7 +5,8 @@ weights. Instead the step is traced twice. Of the first, only the elements that 
 computed, and the second waits for those.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import jax
 import optax
@@ -17,6 +18,10 @@ from optax_ranger._core.rows import RowGradient
 from optax_ranger._core.trees import PyTree
 from optax_ranger._transforms.moments import Moments
 from optax_ranger._transforms.radam import ScaleByRAdamState
+from optax_ranger._transforms.scaling.probes import Probes
+
+_Scalars = TypeVar("_Scalars")
+_Kept = TypeVar("_Kept")
 
 
 def _is_adam(node: object) -> bool:
@@ -34,7 +39,7 @@ def _has_only_adam(state: optax.OptState) -> bool:
     return bool(stages) and all(map(_is_adam, stages))
 
 
-def steps(
+def _trial_steps(
     inner: optax.GradientTransformationExtraArgs,
     state: optax.OptState,
     leaves: Leaves,
@@ -56,7 +61,9 @@ def steps(
     return None if calls_back(trial.trace().jaxpr.effects) else trial()
 
 
-def waiting(state: optax.OptState, leaves: Leaves, read: Mapping[int, jax.Array]) -> optax.OptState:
+def _waiting(
+    state: optax.OptState, leaves: Leaves, read: Mapping[int, jax.Array]
+) -> optax.OptState:
     """`state`, in which each leaf's moments wait for what was `read` of its trial update."""
     paths = jax.tree.leaves_with_path(leaves.unflatten(leaves.gradients), is_gradient)
     by_path = {paths[i][0]: x for i, x in read.items()}
@@ -71,3 +78,30 @@ def waiting(state: optax.OptState, leaves: Leaves, read: Mapping[int, jax.Array]
         return node._replace(**{x: jax.tree.map_with_path(leaf, getattr(node, x)) for x in names})
 
     return jax.tree.map(stage, state, is_leaf=_is_adam)
+
+
+def through(
+    inner: optax.GradientTransformationExtraArgs,
+    state: optax.OptState,
+    leaves: Leaves,
+    extra: Mapping[str, object],
+    probed: Probes,
+    step: Callable[[int, jax.Array, _Scalars], tuple[jax.Array, _Kept]],
+    scalars: _Scalars,
+) -> tuple[dict[int, jax.Array], dict[int, _Kept], optax.OptState]:
+    """A stage's noted updates, what it keeps for each leaf, and the state of `inner`.
+
+    `step(i, u, scalars)` makes the first two of the inner update `u`. All that it keeps must depend
+    on `scalars`, through which it is made to wait.
+    """
+    trial = _trial_steps(inner, state, leaves, extra) or {}
+    noted = {i: probed.note(i, step(i, u, scalars)[0]) for i, u in trial.items()}
+    params, updates, kept = leaves.unflatten(leaves.params), {}, {}
+    steps, state = leaves.through(inner, _waiting(state, leaves, noted), params, extra)
+    for i in leaves.trained:
+        if i in noted:
+            updates[i], kept[i] = step(i, steps[i], xla.after(noted[i], scalars))
+        else:
+            update, kept[i] = step(i, steps[i], scalars)
+            updates[i] = probed.passing(i, update)
+    return updates, kept, state
