@@ -8,6 +8,7 @@ TPU, use `python -m benchmarks.device`.
 
 import argparse
 import importlib.metadata
+import importlib.util
 import json
 import os
 import platform
@@ -20,9 +21,9 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 
 import jax
 
-from benchmarks import overheads, report, steps, transformer
+from benchmarks import compiling, overheads, report, steps, transformer
 
-PARTS = ("steps", "training", "overheads", "retained")
+PARTS = ("steps", "retained", "training", "peers", "compiling", "overheads")
 # glibc then keeps freed memory, so temporary memory costs no page faults.
 _RETAINED = {
     "MALLOC_MMAP_THRESHOLD_": str(2**35),
@@ -63,6 +64,12 @@ def measure(parts, trees, run_steps, folder):
         record(retained=json.loads(subprocess.check_output(child, env=os.environ | _RETAINED)))
     if "training" in parts:
         record(training=list(steps.training_steps()))
+    if "peers" in parts:
+        from benchmarks import peers
+
+        record(peers=peers.measure())
+    if "compiling" in parts:
+        record(compiling=list(compiling.many_leaves()))
     if "overheads" in parts:
         record(run=overheads.run_overhead(run_steps))
         record(checkpoints=overheads.checkpoints(), imports=overheads.import_time())
@@ -79,6 +86,8 @@ def main():
     parser.add_argument("--run-steps", type=int, default=1_000_000)
     parser.add_argument("--results", type=Path, default=report.RESULTS)
     arguments = parser.parse_args()
+    if "peers" in arguments.parts and not importlib.util.find_spec("torch"):
+        parser.error("the part peers needs PyTorch: pip install torch, or name the other --parts")
     measure(arguments.parts, arguments.trees, arguments.run_steps, arguments.results)
     if arguments.results == report.RESULTS:
         report.write_speed()

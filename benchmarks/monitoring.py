@@ -12,7 +12,7 @@ import jax
 import optax
 
 import optax_ranger as orx
-from benchmarks import steps, timing, transformer
+from benchmarks import pages, steps, timing, transformer
 from optax_ranger._core import rewrite
 
 
@@ -54,15 +54,6 @@ WRAPPERS = {
 }
 
 
-def _compiled(tx, params, grads):
-    def step(state, grads):
-        updates, opt_state = tx.update(grads, state[1], state[0])
-        return optax.apply_updates(state[0], updates), opt_state
-
-    own = jax.tree.map(jax.numpy.copy, params)
-    return timing.Compiled(step, (own, tx.init(own)), grads)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tree", choices=transformer.SIZES, default="30M")
@@ -75,12 +66,12 @@ def main():
     print("| Optimizer | Wrapper | Time over the bare step's | Temporary memory over the weights |")
     print("|---|---|---|---|")
     for name in arguments.optimizers:
-        compiled = {k: _compiled(f(steps.ours(name)), params, grads) for k, f in WRAPPERS.items()}
+        compiled = {
+            k: steps.compiled(f(steps.ours(name)), params, grads) for k, f in WRAPPERS.items()
+        }
         seconds = timing.interleaved(compiled, steps.SYNC_PERIOD, 9)
         for wrapper, step in compiled.items():
-            ratio = "{:.2f} ({:.2f}–{:.2f})".format(
-                *timing.ratio(seconds[wrapper], seconds["bare"])
-            )
+            ratio = pages.median_and_range(timing.ratio(seconds[wrapper], seconds["bare"]))
             print(f"| `{name}` | {wrapper} | {ratio} | {step.scratch_bytes / weights:.3f} |")
 
 

@@ -14,7 +14,6 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-import optax
 
 import optax_ranger
 from benchmarks import steps, timing, transformer
@@ -28,16 +27,6 @@ def _package_at(commit, folder):
         path.write_text(path.read_text().replace("optax_ranger", "earlier_ranger"))
     sys.path.append(str(folder))
     return importlib.import_module("earlier_ranger")
-
-
-def _ranger_step(orx, params, grads):
-    tx = orx.ranger(steps.RATE, lr_decay=orx.LRDecay())
-
-    def step(state, grads):
-        updates, opt_state = tx.update(grads, state[1], state[0])
-        return optax.apply_updates(state[0], updates), opt_state
-
-    return timing.Compiled(step, (jax.tree.map(jnp.copy, params), tx.init(params)), grads)
 
 
 def _added_by_run(packages, folder):
@@ -87,7 +76,10 @@ def main():
         }
         for size in ("30M", "3M"):
             params, grads = (transformer.parameters(size, seed) for seed in (0, 1))
-            compiled = {name: _ranger_step(orx, params, grads) for name, orx in packages.items()}
+            compiled = {
+                name: steps.compiled(orx.ranger(steps.RATE, lr_decay=orx.LRDecay()), params, grads)
+                for name, orx in packages.items()
+            }
             seconds = timing.interleaved(compiled, steps.SYNC_PERIOD, 25)
             compiling = compiled["now"].compile_seconds / compiled["then"].compile_seconds
             print(

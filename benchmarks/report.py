@@ -2,36 +2,15 @@
 
 import collections
 import json
-import re
-from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks import RESULTS
+from benchmarks import RESULTS, pages
 
 FASHION = RESULTS / "accuracy" / "fashion-mnist.json"
 COMPACT_QUALITY = RESULTS / "accuracy" / "compact.json"
-_DOCS = Path(__file__).parents[1] / "docs"
 _NAMES = {"adam": "Adam", "adamw": "AdamW", "lamb": "LAMB", "radam": "RAdam", "ranger": "Ranger"}
-
-
-def _table(header, rows):
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines)
-
-
-def _fill(page, **parts):
-    """Replaces the text between `<!-- NAME -->` and `<!-- /NAME -->`."""
-    text = (_DOCS / page).read_text()
-    for name, content in parts.items():
-        pattern = rf"(<!-- {name} -->).*?(<!-- /{name} -->)"
-        text = re.sub(pattern, lambda m, c=content: f"{m[1]}\n\n{c}\n\n{m[2]}", text, flags=re.S)
-    (_DOCS / page).write_text(text)
-
-
-def _spread(ratio):
-    return "{:.2f} ({:.2f}–{:.2f})".format(*ratio)
 
 
 def _machine(result):
@@ -51,9 +30,11 @@ def _timing_rows(result):
             row["tree"],
             _NAMES[row["optimizer"]],
             each("ms", ".3g"),
-            _spread(row["speedup"]),
-            _spread(cached["speedup"]) if cached else "",
-            _spread(row["compact_over_plain"]) if "compact_over_plain" in row else "",
+            pages.median_and_range(row["speedup"]),
+            pages.median_and_range(cached["speedup"]) if cached else "",
+            pages.median_and_range(row["compact_over_plain"])
+            if "compact_over_plain" in row
+            else "",
             each("temporary", ".2f"),
             each("compile_s", ".1f"),
         ]
@@ -69,7 +50,36 @@ def _timings(result):
                 f" A jitted call that only passes on RAdam's arrays for the {row['tree']} takes"
                 f" {row['idle_ms']:.3g} ms."
             )
-    return f"{facts}\n\n{_table(header, _timing_rows(result))}"
+    return f"{facts}\n\n{pages.table(header, _timing_rows(result))}"
+
+
+def _peers(result):
+    found = result["peers"]
+    header = ["Step", "Over PyTorch's fused AdamW", "Over our RAdam", "Arrays that must move"]
+    rows = [
+        [
+            row["step"],
+            *(pages.median_and_range(row[x]) for x in ("over_pytorch", "over_radam")),
+            f"{row['traffic']:.3g}",
+            pages.median_and_range(row["over_limit"]),
+        ]
+        for row in found["rows"]
+    ]
+    facts = f"PyTorch {found['torch']}. The SGD step moves {found['gb_per_s']:.0f} GB a second."
+    return f"{facts}\n\n{pages.table([*header, 'Over the limit'], rows)}"
+
+
+def _compiling(result):
+    names = {"ours": "our plain RAdam", "optax": "Optax's", "compact": "compact RAdam"}
+    rows = [
+        [
+            "Compiling {} over {}".format(*map(names.get, row["pair"])),
+            f"{row['leaves']:,}",
+            *(pages.median_and_range(row[x]) for x in ("time", "memory")),
+        ]
+        for row in result["compiling"]
+    ]
+    return pages.table(["What", "Leaves", "Time", "Peak memory"], rows)
 
 
 def _speed_chart(result):
@@ -84,7 +94,7 @@ def _speed_chart(result):
     axes.set(title=_machine(result), ylabel="speedup over Optax")
     axes.set(xticks=range(len(trees)), xticklabels=trees)
     axes.legend()
-    figure.savefig(_DOCS / "images" / "speed.png", dpi=90)
+    figure.savefig(pages.DOCS / "images" / "speed.png", dpi=90)
 
 
 def _compiler_rows(result):
@@ -100,8 +110,7 @@ def _compiler_rows(result):
         figures = {"temporary": ".3f", "peak": ".2f", "moved": ".1f", "kernels": "d"}
         rows = [first, *others]
         cells = [" / ".join(f"{row[x]:{form}}" for row in rows) for x, form in figures.items()]
-        gains = (f"{first['cycles'] / row['cycles']:.2f}" for row in others if row["cycles"])
-        yield [result["device"], name, *cells, " / ".join(gains)]
+        yield [result["device"], name, *cells]
 
 
 def write_compilers():
@@ -110,10 +119,10 @@ def write_compilers():
     paths = sorted(paths, key=lambda path: (order.index(path.stem.split("-")[1]), path.stem))
     results = [json.loads(path.read_text()) for path in paths]
     header = ["Compiled for", "Program", "Temporary memory", "Peak memory", "Arrays moved"]
-    header += ["Kernels", "Optax's estimated cycles over plain / compact"]
-    table = _table(header, [row for result in results for row in _compiler_rows(result)])
+    rows = [row for result in results for row in _compiler_rows(result)]
+    table = pages.table([*header, "Kernels"], rows)
     versions = ", ".join(sorted({result["jax"] for result in results}))
-    _fill("performance.md", compilers=f"JAX {versions}.\n\n{table}")
+    pages.fill("performance.md", compilers=f"JAX {versions}.\n\n{table}")
 
 
 def _overhead_rows(result):
@@ -124,11 +133,15 @@ def _overhead_rows(result):
         f"{run['last_quarter_us']:.0f} in the last); at most {run['most_live_arrays']} live arrays",
     ]
     for action, row in saves.items():
+        time, memory = (pages.median_and_range(row[x]) for x in ("time", "memory"))
         yield [
             f"`{action}` of 1 GB, over plain Orbax ({row['orbax_s']} s)",
-            f"time {_spread(row['time'])}, peak memory {_spread(row['memory'])}",
+            f"time {time}, peak memory {memory}",
         ]
-    yield ["`import optax_ranger`, over `import optax, flax`", _spread(result["imports"])]
+    yield [
+        "`import optax_ranger`, over `import optax, flax`",
+        pages.median_and_range(result["imports"]),
+    ]
 
 
 def write_speed():
@@ -136,17 +149,16 @@ def write_speed():
     results = [json.loads(path.read_text()) for path in RESULTS.glob("*.json")]
     result = max(results, key=lambda r: [int(n) for n in r["jax"].split(".")[:3]])
     if "steps" in result:
-        _fill("performance.md", steps=_timings(result))
+        pages.fill("performance.md", steps=_timings(result))
         _speed_chart(result)
+    if "peers" in result:
+        pages.fill("performance.md", peers=_peers(result))
+    if "compiling" in result:
+        pages.fill("performance.md", compiling=_compiling(result))
     if "imports" in result:
-        rows = [[_machine(result), *row] for row in _overhead_rows(result)]
-        _fill("performance.md", overheads=_table(["Machine", "What", "Cost"], rows))
-
-
-def _seeds(values, digits=1):
-    return "{1:.{0}f} ({2:.{0}f}–{3:.{0}f})".format(
-        digits, np.mean(values), min(values), max(values)
-    )
+        pages.fill(
+            "performance.md", overheads=pages.table(["What", "Cost"], _overhead_rows(result))
+        )
 
 
 def write_compact_quality():
@@ -155,12 +167,18 @@ def write_compact_quality():
         [
             _NAMES[row["optimizer"]],
             row["weights"],
-            *(_seeds(row[f"{storage}_accuracy"], 2) for storage in ("plain", "compact")),
-            *(_seeds(row[f"{storage}_loss"], 3) for storage in ("plain", "compact")),
+            *(
+                pages.mean_and_range(row[f"{storage}_accuracy"], 2)
+                for storage in ("plain", "compact")
+            ),
+            *(pages.mean_and_range(row[f"{storage}_loss"], 3) for storage in ("plain", "compact")),
         ]
         for row in json.loads(COMPACT_QUALITY.read_text())["rows"]
     ]
-    _fill("accuracy.md", compact=_table([*header, "Text loss, plain", "Text loss, compact"], rows))
+    pages.fill(
+        "accuracy.md",
+        compact=pages.table([*header, "Text loss, plain", "Text loss, compact"], rows),
+    )
 
 
 def _tuned(grid):
@@ -183,16 +201,19 @@ def write_fashion():
         for name, sizes in result["by_batch_size"].items()
     }
     rates, sizes = by_rate["adam"]["rates"], list(tuned["lamb"])
-    _fill(
+    pages.fill(
         "accuracy.md",
-        rates=_table(
+        rates=pages.table(
             ["Learning rate", *map(_NAMES.get, by_rate)],
             [
-                [f"{rate:.2g}", *(_seeds(grid["test"][i]) for grid in by_rate.values())]
+                [
+                    f"{rate:.2g}",
+                    *(pages.mean_and_range(grid["test"][i]) for grid in by_rate.values()),
+                ]
                 for i, rate in enumerate(rates)
             ],
         ),
-        batches=_table(
+        batches=pages.table(
             ["Batch size", *(part for name in tuned for part in (_NAMES[name], "at rate"))],
             [
                 [
@@ -200,7 +221,7 @@ def write_fashion():
                     *(
                         cell
                         for best in tuned.values()
-                        for cell in (_seeds(best[size][1]), f"{best[size][0]:.2g}")
+                        for cell in (pages.mean_and_range(best[size][1]), f"{best[size][0]:.2g}")
                     ),
                 ]
                 for size in sizes
@@ -221,7 +242,7 @@ def write_fashion():
     for axes in (left, right):
         axes.grid(alpha=0.25)
         axes.legend()
-    figure.savefig(_DOCS / "images" / "fashion-mnist.png", dpi=90)
+    figure.savefig(pages.DOCS / "images" / "fashion-mnist.png", dpi=90)
 
 
 if __name__ == "__main__":

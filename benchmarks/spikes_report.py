@@ -1,14 +1,12 @@
 """The table and the picture of `benchmarks.spikes` in docs/monitoring.md."""
 
-from pathlib import Path
-
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks import report
+from benchmarks import RESULTS, pages
 
-RESULT = report.RESULTS / "accuracy" / "spikes.json"
-_PICTURE = Path(__file__).parents[1] / "docs" / "images" / "spikes.png"
+RESULT = RESULTS / "accuracy" / "spikes.json"
+_PICTURE = pages.DOCS / "images" / "spikes.png"
 _BIN = 10
 # Each method's label, and the run without poison that it is compared with.
 _ROWS = {
@@ -79,5 +77,5 @@ def write(result):
     header = ["Method", "Loss before the NaN", "Final loss", "Above the run without poison"]
     header += ["Clean steps lost wrongly", "Clean steps lost with a poisoned one"]
     rows = [_row(result["runs"], method) for method in _ROWS]
-    report._fill("monitoring.md", spikes=report._table(header, rows))
+    pages.fill("monitoring.md", spikes=pages.table(header, rows))
     _draw(result)

@@ -29,31 +29,33 @@ def theirs(name):
     )
 
 
-def contender(who, name, params, inputs, gradient=lambda params, inputs: inputs):
-    """A compiled step of "ours", "compact" or "optax".
-
-    `inputs` are the gradients, or what `gradient` makes them from.
-    """
-    tx = theirs(name) if who == "optax" else ours(name, compact=who == "compact")
-    is_pair = (who, name) == ("optax", "ranger")
+def compiled(tx, params, inputs, gradient=lambda params, inputs: inputs):
+    """A step on a copy of `params`. `gradient` makes the gradients of `inputs`."""
 
     def step(state, inputs):
         params, opt_state = state
-        grads = gradient(params.fast if is_pair else params, inputs)
-        updates, opt_state = tx.update(grads, opt_state, params)
+        fast = params.fast if isinstance(params, optax.LookaheadParams) else params
+        updates, opt_state = tx.update(gradient(fast, inputs), opt_state, params)
         return optax.apply_updates(params, updates), opt_state
 
-    params = jax.tree.map(jnp.copy, optax.LookaheadParams(params, params) if is_pair else params)
+    params = jax.tree.map(jnp.copy, params)
     return timing.Compiled(step, (params, tx.init(params)), inputs)
 
 
-def _compare(compiled, name, weights, rounds):
-    """A row of figures for one optimizer, from its `compiled` contenders."""
-    seconds = timing.interleaved(compiled, SYNC_PERIOD, rounds)
+def contender(who, name, params, *inputs):
+    """The `compiled` step of "ours", "compact" or "optax"."""
+    tx = theirs(name) if who == "optax" else ours(name, compact=who == "compact")
+    is_pair = (who, name) == ("optax", "ranger")
+    return compiled(tx, optax.LookaheadParams(params, params) if is_pair else params, *inputs)
+
+
+def _compare(ready, name, weights, rounds):
+    """A row of figures for one optimizer, from its `ready` contenders."""
+    seconds = timing.interleaved(ready, SYNC_PERIOD, rounds)
     row = {"optimizer": name, "speedup": timing.ratio(seconds["optax"], seconds["ours"])}
     if "compact" in seconds:
         row["compact_over_plain"] = timing.ratio(seconds["compact"], seconds["ours"])
-    for who, step in compiled.items():
+    for who, step in ready.items():
         row[f"{who}_ms"] = timing.milliseconds(seconds[who])
         row[f"{who}_temporary"] = round(step.scratch_bytes / weights, 3)
         row[f"{who}_compile_s"] = round(step.compile_seconds, 2)
@@ -68,11 +70,11 @@ def optimizer_steps(size, contenders=("ours", "optax", "compact")):
     """Yields a row of figures for each optimizer."""
     params, grads = transformer.parameters(size), transformer.parameters(size, seed=1)
     for name in TRAFFIC:
-        compiled = {who: contender(who, name, params, grads) for who in contenders}
+        ready = {who: contender(who, name, params, grads) for who in contenders}
         if (size, name) == ("small leaves", "radam"):
             state = jax.tree.map(jnp.copy, params), ours(name).init(params)
-            compiled["idle"] = timing.Compiled(lambda state, grads: state, state, grads)
-        yield {"tree": size} | _compare(compiled, name, _bytes(params), 3 if size == "300M" else 7)
+            ready["idle"] = timing.Compiled(lambda state, grads: state, state, grads)
+        yield {"tree": size} | _compare(ready, name, _bytes(params), 3 if size == "300M" else 7)
 
 
 def training_steps():
@@ -80,8 +82,8 @@ def training_steps():
     params = transformer.parameters("3M")
     tokens = jax.random.randint(jax.random.key(0), (4, 65), 0, len(params["embedding"]))
     for name in TRAFFIC:
-        compiled = {
+        ready = {
             who: contender(who, name, params, tokens, jax.grad(transformer.loss))
             for who in ("ours", "optax")
         }
-        yield {"tree": "3M, in training"} | _compare(compiled, name, _bytes(params), 7)
+        yield {"tree": "3M, in training"} | _compare(ready, name, _bytes(params), 7)

@@ -63,38 +63,23 @@ def timings(log, rehearse, label):
 
 
 def torch_timings(log, rehearse):
-    """PyTorch's fastest forms, from the host. Its RAdam has no fused form, and it has no LAMB."""
+    """PyTorch's fastest forms, from the host."""
     if not importlib.util.find_spec("torch"):
         log("torch", not_timed="PyTorch is not installed")
         return True
     import torch
 
+    from benchmarks import pytorch
+
     on_card = torch.cuda.is_available()
     if not (on_card or rehearse):
         log("torch", not_timed="PyTorch finds no GPU")
         return True
-    peers = {
-        "AdamW, fused": lambda tensors: torch.optim.AdamW(tensors, fused=True),
-        "RAdam, foreach": lambda tensors: torch.optim.RAdam(tensors, foreach=True),
-    }
-
-    def normal(*shape):
-        tensor = torch.randn(shape, device="cuda" if on_card else "cpu")
-        tensor.grad = torch.randn_like(tensor)
-        return tensor
-
-    for (label, size), (peer, make) in itertools.product(_SIZES.items(), peers.items()):
-        optimizer = make(jax.tree.leaves(transformer.tree(_TINY if rehearse else size, normal)))
-
-        def run(count, optimizer=optimizer):
-            for _ in range(count):
-                optimizer.step()
-            if on_card:
-                torch.cuda.synchronize()
-
+    for (label, size), peer in itertools.product(_SIZES.items(), pytorch.PEERS):
+        run = pytorch.contender(peer, _TINY if rehearse else size, "cuda" if on_card else "cpu")
         ms = timing.milliseconds(timing.interleaved({peer: run}, _STEPS, _ROUNDS)[peer])
         log("torch", version=torch.__version__, tree=label, optimizer=peer, ms=ms)
-        del optimizer, run
+        del run
     return True
 
 

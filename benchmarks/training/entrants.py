@@ -7,7 +7,6 @@ import jax
 import optax
 
 import optax_ranger as orx
-from benchmarks.training import candidates
 
 # A first look at AdamW alone chose these, and the rates at which the searches begin.
 B1, B2, WEIGHT_DECAY = 0.7, 0.99, 0.1
@@ -74,14 +73,15 @@ def lamb(rate, b1, weight_decay):
 
 
 def slow_nesterov(rate, sync_period, slow_momentum):
-    return candidates.slow_nesterov(adamw(rate), sync_period, 0.8, slow_momentum)
+    return orx.lookahead(adamw(rate), sync_period, 0.8, slow_momentum=slow_momentum)
 
 
 def primal_averaging(rate, mu_x, mu_y):
-    return candidates.primal_averaging(adamw(rate), mu_x, mu_y)
+    return orx.primal_averaging(adamw(rate), mu_x, mu_y)
 
 
 def trusted_muon(rate, beta, weight_decay):
+    """LAMB's ratio on Muon's direction, which a rate of -1 leaves as it is."""
     direction = muon(-1.0, beta, weight_decay)
     ratio = optax.masked(optax.scale_by_trust_ratio(), MATRICES)
     return optax.chain(direction, ratio, optax.scale_by_learning_rate(rate))
@@ -105,7 +105,7 @@ _PRIMAL = {"mu_x": momentum(0.975), "mu_y": momentum(0.7)}
 ENTRANTS = {
     "adamw": Entrant("AdamW", adamw, 0.008, _ADAM),
     "muon": Entrant("Muon", muon, 0.008, _MUON),
-    "nesterov": Entrant("Slow Nesterov around AdamW", slow_nesterov, 0.008, _NESTEROV),
+    "nesterov": Entrant("Slow momentum around AdamW", slow_nesterov, 0.008, _NESTEROV),
     "primal": Entrant("Primal averaging around AdamW", primal_averaging, 0.016, _PRIMAL),
     "trusted-muon": Entrant("Trust ratio on Muon", trusted_muon, 0.016, _MUON),
     "lookahead": Entrant("Lookahead around AdamW", lookahead, 0.016, _LOOKAHEAD),

@@ -11,18 +11,19 @@ import numpy as np
 import optax
 
 import optax_ranger as orx
-from benchmarks.training import candidates, entrants, model, search, text
+from benchmarks.training import entrants, model, search, text
 
 
 class Batch(NamedTuple):
-    """`rate` multiplies the rate at which each search begins."""
+    """`rate` multiplies the rate at which each search begins, and `budget` counts its trials."""
 
     windows: int
     steps: int
     rate: float
+    budget: int
 
 
-BATCHES = {"small": Batch(8, 4000, 0.5), "large": Batch(128, 640, 2.0)}
+BATCHES = {"small": Batch(8, 4000, 0.5, 15), "large": Batch(128, 640, 2.0, 12)}
 TUNING_SEED, SEEDS = 0, (1, 2, 3)
 # Shares of the full number of steps. Each such run has a warm-up and a decay of its own.
 SHORTER, LONGER = (0.8, 0.64, 0.5, 0.4, 0.32), (1.25,)
@@ -60,11 +61,7 @@ def train(tx, seed, batches, held_out, points):
     opt_state, curve = tx.init(params), []
     for part in np.split(batches, points):
         params, opt_state = steps((params, opt_state), part)
-        if isinstance(opt_state[1], candidates.AveragedState):
-            evaluated = opt_state[1].slow
-        else:
-            evaluated = orx.slow_params(opt_state, params)
-        loss = float(_validation_loss(evaluated, held_out))
+        loss = float(_validation_loss(orx.slow_params(opt_state, params), held_out))
         curve.append(round(loss, 4) if math.isfinite(loss) else math.inf)
     return curve
 
@@ -103,33 +100,38 @@ class Trials:
         print(self.path.stem, trial, self.rows[-1]["losses"][-1], flush=True)
         return self.rows[-1]["losses"]
 
-    def tune(self, budget):
+    def tune(self):
         """The loss at each point that the search tries."""
         losses = {}
-        for _ in range(budget):
+        for _ in range(self.batch.budget):
             point = search.next_point(losses, len(self.axes))
             losses[point] = self.curve(point, TUNING_SEED)[-1]
         return losses
 
-    def curves(self, budget, share=1.0):
+    def curves(self, share=1.0):
         """At the best settings, for seeds that had no part in choosing them."""
-        point = search.best(self.tune(budget))
+        point = search.best(self.tune())
         return [self.curve(point, seed, share) for seed in SEEDS]
 
-    def final_loss(self, budget, share=1.0):
-        return statistics.mean(curve[-1] for curve in self.curves(budget, share))
+    def final_loss(self, share=1.0):
+        return statistics.mean(curve[-1] for curve in self.curves(share))
 
-    def share_to_reach(self, budget, target):
+    def shares_tried(self, target):
+        """Ever shorter or longer runs, until the last two final losses enclose `target`."""
+        shares, loss = [1.0], self.final_loss()
+        for share in SHORTER if loss < target else LONGER if loss > target else ():
+            shares.append(share)
+            if (self.final_loss(share) < target) != (loss < target):
+                break
+        return shares
+
+    def share_to_reach(self, target):
         """The share of the steps whose mean final loss is `target`, or None beyond those tried.
 
-        It is interpolated, on a logarithmic scale, between the two lengths that enclose it.
+        It is interpolated on a logarithmic scale.
         """
-        share, loss = 1.0, self.final_loss(budget)
-        if loss == target:
-            return share
-        for other in SHORTER if loss < target else LONGER:
-            other_loss = self.final_loss(budget, other)
-            if (other_loss < target) != (loss < target):
-                return share * (other / share) ** ((target - loss) / (other_loss - loss))
-            share, loss = other, other_loss
-        return None
+        shares = sorted(self.shares_tried(target)[-2:], key=self.final_loss)
+        losses = list(map(self.final_loss, shares))
+        if not losses[0] <= target <= losses[-1]:
+            return None
+        return float(np.exp(np.interp(target, losses, np.log(shares))))
