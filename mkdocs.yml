@@ -18,6 +18,7 @@ nav:
   - troubleshooting.md
   - Migrating: migrating.md
   - performance.md
+  - training.md
   - accuracy.md
   - format.md
   - api.md

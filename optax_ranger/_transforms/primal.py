@@ -107,12 +107,13 @@ def primal_averaging(
         x = mu_x·x + (1 - mu_x)·z
         p = mu_y·x + (1 - mu_y)·z
 
-    Defazio et al., 2025, "Smoothing DiLoCo with Primal Averaging for Faster Training of LLMs".
-    Evaluate `slow_params(state, params)`, which is `x`. The state has 4 bytes a parameter more
-    than that of `tx`. Later stages of a chain may scale its updates, as after `lookahead`.
+    Defazio et al., 2025, "Smoothing DiLoCo with Primal Averaging for Faster Training of LLMs",
+    arXiv:2512.17131. Evaluate `slow_params(state, params)`, which is `x`. The state has 4 bytes a
+    parameter more than that of `tx`. Later stages of a chain may scale its updates.
 
     Args:
-        tx: The optimizer, with its learning rate and its schedule. It sees the parameters `p`.
+        tx: The optimizer, with its learning rate and its schedule. It sees the parameters `p`, and
+            must keep no slow weights of its own.
         mu_x: The decay rate of the average, which reaches back about `1/(1 - mu_x)` updates.
         mu_y: How far the parameters lie from `z` toward the average, from 0 to below 1.
 
