@@ -1,8 +1,8 @@
 """Generalized primal averaging: a lookahead that syncs a little at every update.
 
-The paper keeps an iterate z and its average x, and the parameters y lie between them. Any two give
-the third, and x turns out to be a running average of y. So only that is stored, and it follows
-wherever the parameters really go.
+The paper keeps an iterate z and its average x, and the parameters y lie between them. Here the
+update is made of z - x alone, which is a sum of past updates, and x is kept as what it turns out to
+be: a running average of y. So neither can disagree with parameters that something else has moved.
 """
 
 from typing import NamedTuple
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optax_ranger._core import checks, schema, xla
+from optax_ranger._core import checks, schema
 from optax_ranger._core.leaves import (
     Leaves,
     cast,
@@ -26,61 +26,70 @@ from optax_ranger._core.leaves import (
 )
 from optax_ranger._transforms.master import check_outermost
 from optax_ranger._transforms.moments import Beta
-from optax_ranger._transforms.scaling import handling, preview, probes, table
 
 
+def _newest_share(x_share: jax.Array, z_share: jax.Array) -> jax.Array:
+    """The weight of the parameters in the next x, after an update with these shares."""
+    return x_share / jnp.where(x_share == 0, 1, x_share + z_share * (1 - x_share))
+
+
+@per_leaf()
 def _averaged(p: jax.Array, old: jax.Array, share: jax.Array) -> jax.Array:
     """x, once it has taken in the parameters. Before the first update, it is the parameters."""
     p = cast(p, old.dtype)
     if not is_trained(old):
         return p
-    return jnp.where(share == 0, p, old + cast(share, old.dtype) * xla.shareable(p - old))
+    return jnp.where(share == 0, p, old + cast(share, old.dtype) * (p - old))
+
+
+def _share_at(at: schema.Context) -> jax.Array:
+    return _newest_share(at.field("x_share"), at.field("z_share"))
 
 
 def _decode(old: jax.Array, at: schema.Context) -> jax.Array:
-    return _averaged(jnp.asarray(at.param), old, at.field("newest_share"))
+    return _averaged(jnp.asarray(at.param), old, _share_at(at))
 
 
 def _encode(x: jax.Array, at: schema.Context) -> jax.Array:
     if not is_trained(x):
         return cast(x, at.dtype)
-    x, p, share = (cast(value, at.dtype) for value in (x, at.param, at.field("newest_share")))
+    x, p, share = (cast(value, at.dtype) for value in (x, at.param, _share_at(at)))
     return p + (x - p) / jnp.where(share == 1, 1, 1 - share)
 
 
 @schema.state(
     "primal averaging",
     inner_state=schema.INNER,
-    earlier_average=schema.weights("slow", valid_if="newest_share").encoded(
+    lead=schema.MOMENT,
+    earlier_average=schema.weights("slow", valid_if="x_share").encoded(
         schema.Codec(_decode, _encode, needs_param=True, stores_weights=True)
     ),
-    newest_share=schema.PROGRESS,
-    probes=schema.PROBES,
+    x_share=schema.PROGRESS,
+    z_share=schema.PROGRESS,
 )
 class PrimalAveragingState(NamedTuple):
     """The state of `primal_averaging`. `slow_params` reads the average from it."""
 
     inner_state: optax.OptState
+    lead: optax.Params  # z minus `earlier_average`
     earlier_average: optax.Params  # x as it was before the last update
-    newest_share: jax.Array  # the weight that the parameters have in the next x, or 0 at first
-    probes: jax.Array
+    x_share: jax.Array  # 1 - mu_x in the last update, or 0 before the first
+    z_share: jax.Array  # 1 - mu_y in the last update
 
 
 class _Coefficients(NamedTuple):
-    """`x += share·(y - x)`, and then `y += step·u + lead·(y - x)`."""
+    """`lead = decay·lead + u`, and then the parameters move by `of_lead·lead + of_step·u`."""
 
-    share: jax.Array
-    step: jax.Array
-    lead: jax.Array
+    decay: jax.Array
+    of_lead: jax.Array
+    of_step: jax.Array
 
 
 @per_leaf()
-def _step(
-    u: jax.Array, p: jax.Array, old: jax.Array, c: _Coefficients, gain: jax.Array
-) -> xla.Pair:
-    x = _averaged(p, old, c.share)
-    u, y, step, lead, gain = (cast(value, x.dtype) for value in (u, p, c.step, c.lead, gain))
-    return step * u + (gain * lead) * (y - x), x
+def _step(u: jax.Array, lead: jax.Array, c: _Coefficients) -> tuple[jax.Array, jax.Array]:
+    u, decay, of_lead, of_step = (cast(value, lead.dtype) for value in (u, *c))
+    lead = decay * lead + u
+    return of_lead * lead + of_step * u, lead
 
 
 def _check_no_slow_weights(inner_state: optax.OptState) -> None:
@@ -108,14 +117,15 @@ def primal_averaging(
         p = mu_y·x + (1 - mu_y)·z
 
     Defazio et al., 2025, "Smoothing DiLoCo with Primal Averaging for Faster Training of LLMs",
-    arXiv:2512.17131. Evaluate `slow_params(state, params)`, which is `x`. The state has 4 bytes a
-    parameter more than that of `tx`. Later stages of a chain may scale its updates.
+    arXiv:2512.17131. Evaluate `slow_params(state, params)`, which is `x`. The state has 8 bytes a
+    parameter more than that of `tx`. A later stage of a chain scales the whole step, as after any
+    momentum.
 
     Args:
         tx: The optimizer, with its learning rate and its schedule. It sees the parameters `p`, and
             must keep no slow weights of its own.
         mu_x: The decay rate of the average, which reaches back about `1/(1 - mu_x)` updates.
-        mu_y: How far the parameters lie from `z` toward the average, from 0 to below 1.
+        mu_y: How far the parameters lie from `z` toward the average, from 0 to 1.
 
     Examples:
         >>> tx = orx.primal_averaging(optax.sgd(1.0), mu_x=0.9, mu_y=0.5)
@@ -127,15 +137,16 @@ def primal_averaging(
     """
     checks.transformation("tx", tx)
     checks.hyperparameter("mu_x", mu_x, least=0, below=1)
-    checks.hyperparameter("mu_y", mu_y, least=0, below=1)
+    checks.hyperparameter("mu_y", mu_y, least=0, most=1)
     inner = optax.with_extra_args_support(tx)
 
     def init(params: optax.Params) -> PrimalAveragingState:
-        inner_state, average = inner.init(widen(params)), zeros(params, working_dtype)
+        inner_state = inner.init(widen(params))
         check_outermost("primal_averaging", inner_state, params)
         _check_no_slow_weights(inner_state)
-        share = jnp.zeros((), widest_float())
-        return PrimalAveragingState(inner_state, average, share, table.init(average))
+        lead, average = (zeros(params, working_dtype) for _ in range(2))
+        x_share, z_share = (jnp.zeros((), widest_float()) for _ in range(2))
+        return PrimalAveragingState(inner_state, lead, average, x_share, z_share)
 
     def update(
         updates: optax.Updates,
@@ -145,25 +156,20 @@ def primal_averaging(
     ) -> tuple[optax.Updates, PrimalAveragingState]:
         checks.has_params("primal_averaging", params)
         checks.state_class("primal_averaging", state, PrimalAveragingState)
-        leaves, share = Leaves(updates, params, rows=True), jnp.asarray(state.newest_share)
-        of_x, of_y = (cast(Beta.of(mu).complement, share.dtype) for mu in (mu_x, mu_y))
-        pull = (1 - of_y) * of_x
-        c = xla.stored(_Coefficients(share, step=of_y + pull, lead=pull / of_y))
-        probed = probes.Probes(state.probes, leaves, state.earlier_average, handling.MEMORY)
-        gains = probed.by_leaf(probed.reading.now.gain)
-        average = leaves.flatten(state.earlier_average)
-
-        def step(i: int, u: jax.Array, c: _Coefficients) -> xla.Pair:
-            return _step(u, leaves.params[i], average[i], c, gains[i])
-
-        new, kept, inner_state = preview.through(
-            inner, state.inner_state, leaves, extra_args, probed, step, c
-        )
-        for i in leaves.others():  # A frozen leaf has an average too, which comes to rest on it.
-            kept[i] = map_numeric(lambda p, x: _averaged(p, x, share), leaves.params[i], average[i])
-        averages = leaves.unflatten([kept[i] for i in range(len(average))])
+        leaves, old_x, old_z = Leaves(updates, params, rows=True), state.x_share, state.z_share
+        x_share, z_share = (cast(Beta.of(mu).complement, old_x.dtype) for mu in (mu_x, mu_y))
+        c = _Coefficients(1 - old_x, (1 - z_share) * x_share + (z_share - old_z), old_z)
+        steps, inner_state = leaves.through(inner, state.inner_state, params, extra_args)
+        lead, new = leaves.flatten(state.lead), {}
+        for i in leaves.trained:
+            new[i], lead[i] = _step(steps[i], lead[i], c)
+        share = _newest_share(old_x, old_z)
+        average = [  # A frozen leaf has an average too, which comes to rest on it.
+            map_numeric(lambda p, x: _averaged(p, x, share), p, x)
+            for p, x in zip(leaves.params, leaves.flatten(state.earlier_average), strict=True)
+        ]
         return leaves.updates(new), PrimalAveragingState(
-            inner_state, averages, of_x / c.step, probed.stored()
+            inner_state, leaves.unflatten(lead), leaves.unflatten(average), x_share, z_share
         )
 
     return optax.GradientTransformationExtraArgs(init, update)

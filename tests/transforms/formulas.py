@@ -152,20 +152,14 @@ def ranger(
 
 
 def primal_averaging(inner, mu_x, mu_y):
-    """The paper's three sequences. `step.x` is the one to evaluate."""
-    z = None
+    x = y = z = 0  # The paper's three sequences, as distances from the start.
 
     def step(g, p):
-        nonlocal z
-        p = wide(p)
-        if z is None:
-            step.x = z = p
-        # Where rounding has left the parameters, z's last step is taken to have led.
-        missed = (p - (mu_y * step.x + (1 - mu_y) * z)) / (1 - mu_x * mu_y)
-        z, step.x = z + missed, step.x + (1 - mu_x) * missed
-        z = z + inner(g, p)
-        step.x = mu_x * step.x + (1 - mu_x) * z
-        return mu_y * step.x + (1 - mu_y) * z - p
+        nonlocal x, y, z
+        z = z + inner(g, wide(p))
+        x = mu_x * x + (1 - mu_x) * z
+        old, y = y, mu_y * x + (1 - mu_y) * z
+        return y - old
 
     return step
 

@@ -28,7 +28,9 @@ def test_slow_momentum_by_hand():
     assert_close(trace.watched, -np.array([0, 0, 3.6, 3.6, 3.6, 7.8, 7.8, 7.8, 12.3]))
 
 
-@pytest.mark.parametrize(("mu_x", "mu_y"), [(0.9, 0.7), (0.9967, 0.95), (0, 0.5), (0.5, 0)])
+@pytest.mark.parametrize(
+    ("mu_x", "mu_y"), [(0.9, 0.7), (0.9967, 0.95), (0, 0.5), (0.5, 0), (0.5, 1)]
+)
 def test_primal_averaging_follows_the_papers_three_sequences(mu_x, mu_y):
     z = P["w"] - 0.1 * np.cumsum(formulas.wide(G["w"]), 0)
     x = [formulas.wide(P["w"])]
@@ -53,26 +55,53 @@ def test_weights_loaded_after_init_are_honoured(wrap):
     chex.assert_trees_all_equal(run(tx, loaded, G, tx.init(P)).params, run(tx, loaded, G).params)
 
 
+def after_and_inside(wrap):
+    fast, scale = orx.radam(problem.RATE), problem.SCALE_LEAVES
+    return map(problem.trainer, (optax.chain(wrap(fast), scale), wrap(optax.chain(fast, scale))))
+
+
+STEADY = [problem.FACTORS[x] for x in ("a hundredth", "three", "one for each leaf", "a freeze")]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "wrap",
-    [nesterov, functools.partial(nesterov, compact=True), primal],
-    ids=["slow momentum", "compact", "primal"],
-)
-def test_a_stage_that_scales_trains_alike_after_it_and_inside(wrap):
-    fast = orx.radam(problem.RATE)
-    after = problem.trainer(optax.chain(wrap(fast), problem.SCALE_LEAVES))
-    inside = problem.trainer(wrap(optax.chain(fast, problem.SCALE_LEAVES)))
-    each, one_step = problem.FACTORS["one for each leaf"], 2 / problem.STEPS
-    steady = [problem.FACTORS[name] for name in ("a hundredth", "three", "a freeze")]
-    for factors in (*steady, each * [1, 1, 0.5, 1, 1]):
-        share = one_step if wrap.keywords.get("compact") else 1e-3
+@pytest.mark.parametrize("compact", [False, True])
+def test_a_stage_that_scales_trains_alike_after_slow_momentum_and_inside(compact):
+    after, inside = after_and_inside(functools.partial(nesterov, compact=compact))
+    for factors in STEADY:
+        share = 2 / problem.STEPS if compact else 1e-3
         problem.assert_same_training(after(factors)[0], inside(factors)[0], share)
-    # A scalar's own factor is believed only at its second move, since a clamp would look the same.
-    problem.assert_same_training(after(each)[0], inside(each)[0], one_step)
-    # Where the factor changes, it is a step old, and the bounds are lookahead's for a schedule.
+    # Where the factor changes, it is a step old, and the bound is lookahead's for a schedule.
     for factors in (problem.COSINE, problem.FACTORS["a drop just before a sync"]):
         problem.assert_same_training(after(factors)[0], inside(factors)[0], 0.04)
+
+
+@pytest.mark.slow
+def test_after_primal_averaging_a_steady_factor_is_as_inside_and_a_restart_throws_nothing():
+    after, inside = after_and_inside(primal)
+    for factors in STEADY:
+        problem.assert_same_training(after(factors)[0], inside(factors)[0], 1e-5)
+    restarts = np.geomspace(1, 1e-4, 40)[np.arange(problem.STEPS) % 40, None] * np.ones(5)
+    assert after(restarts)[1] < 1.5 * inside(np.ones_like(restarts))[1]
+
+
+def test_primal_averaging_follows_its_formula_when_its_rates_change():
+    mu_x, mu_y = np.linspace(0.5, 0.9, 9), np.float32([0.5] * 4 + [0.9] * 3 + [0.1] * 2)
+    x = z = formulas.wide(P["w"])
+    expected = []
+    for g, a, b in zip(G["w"], mu_x, mu_y, strict=True):
+        z = z - 0.1 * g
+        x = a * x + (1 - a) * z
+        expected.append((b * x + (1 - b) * z, x))
+    schedules = (jnp.asarray(mu, np.float32).__getitem__ for mu in (mu_x, mu_y))
+    tx = optax.inject_hyperparams(orx.primal_averaging)(optax.sgd(0.1), *schedules)
+    trace = run(tx, P, G, watch=orx.slow_params)
+    assert_close(np.stack([trace.params["w"], trace.watched["w"]], 1), np.array(expected))
+
+
+def test_primal_averaging_does_not_take_replaced_weights_for_a_step():
+    tx = primal(optax.sgd(0.1))
+    state = run(tx, 0 * ones(), 0 * ones(3)).state
+    assert_close(run(tx, 5 * ones(), 0 * ones(9), state).params, 5 * ones(9))
 
 
 def test_the_average_of_clamped_parameters_keeps_their_bounds():
@@ -143,7 +172,7 @@ def test_a_state_with_or_without_slow_momentum_is_refused_by_the_other():
         plain.update(P, pushed.init(P), P)
 
 
-@pytest.mark.parametrize("value", [-0.1, 1.0])
+@pytest.mark.parametrize("value", [-0.1, 1.1])
 @pytest.mark.parametrize(
     ("wrap", "name"), [(nesterov, "slow_momentum"), (primal, "mu_x"), (primal, "mu_y")]
 )

@@ -73,12 +73,6 @@ def _reading(rows: jax.Array, ends: jax.Array, precision: Precision, memory: Arr
     return Reading(old.factor, Factor(*xla.computed_once(*now)), old.note, is_blank, noise)
 
 
-def _probed_slow_weights(node: object) -> str | None:
-    """The field of slow weights, if `node` is a state that has them and probes."""
-    found = schema.of(node)
-    return found.keeps("slow") if found and "probes" in found.fields else None
-
-
 class Probes:
     """The probes of the trained leaves, which go by their position in `leaves`.
 
@@ -145,14 +139,15 @@ class Probes:
         row_at = {path: row for row, path in enumerate(self._paths)}
 
         def told(node: trees.PyTree) -> trees.PyTree:
-            if not (name := _probed_slow_weights(node)):
+            found = schema.of(node)
+            if found is None or "probes" not in found.fields or not (name := found.keeps("slow")):
                 return node
             paths = (path for path, _ in trees.leaves_with_paths(getattr(node, name)))
             own = news[np.array([row_at.get(path, -1) for path in paths] or [-1])]
             stored = jnp.asarray(node.probes)
             return node._replace(probes=stored.at[:, table.TOLD].set(cast(own, stored.dtype)))
 
-        return jax.tree.map(told, inner_state, is_leaf=lambda x: bool(_probed_slow_weights(x)))
+        return jax.tree.map(told, inner_state, is_leaf=lambda x: schema.has_role(x, "lookahead"))
 
     def largest(self, x: jax.Array) -> jax.Array:
         """A number for the table. Inside `shard_map`, it is the largest of the shards'."""
