@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optax_ranger._core import checks, schema
+from optax_ranger._core import checks, schema, xla
 from optax_ranger._core.leaves import (
     Leaves,
     cast,
@@ -86,10 +86,11 @@ class _Coefficients(NamedTuple):
 
 
 @per_leaf()
-def _step(u: jax.Array, lead: jax.Array, c: _Coefficients) -> tuple[jax.Array, jax.Array]:
+def _step(u: jax.Array, lead: jax.Array, average: jax.Array, c: _Coefficients) -> xla.Pair:
     u, decay, of_lead, of_step = (cast(value, lead.dtype) for value in (u, *c))
     lead = decay * lead + u
-    return of_lead * lead + of_step * u, lead
+    # The average is then taken before the parameters are replaced, and they need no copy.
+    return xla.overwrite(average, of_lead * lead + of_step * u, never=c.decay < 0), lead
 
 
 def _check_no_slow_weights(inner_state: optax.OptState) -> None:
@@ -160,14 +161,14 @@ def primal_averaging(
         x_share, z_share = (cast(Beta.of(mu).complement, old_x.dtype) for mu in (mu_x, mu_y))
         c = _Coefficients(1 - old_x, (1 - z_share) * x_share + (z_share - old_z), old_z)
         steps, inner_state = leaves.through(inner, state.inner_state, params, extra_args)
-        lead, new = leaves.flatten(state.lead), {}
-        for i in leaves.trained:
-            new[i], lead[i] = _step(steps[i], lead[i], c)
         share = _newest_share(old_x, old_z)
         average = [  # A frozen leaf has an average too, which comes to rest on it.
             map_numeric(lambda p, x: _averaged(p, x, share), p, x)
             for p, x in zip(leaves.params, leaves.flatten(state.earlier_average), strict=True)
         ]
+        lead, new = leaves.flatten(state.lead), {}
+        for i in leaves.trained:
+            new[i], lead[i] = _step(steps[i], lead[i], average[i], c)
         return leaves.updates(new), PrimalAveragingState(
             inner_state, leaves.unflatten(lead), leaves.unflatten(average), x_share, z_share
         )
