@@ -26,7 +26,8 @@ class Batch(NamedTuple):
 BATCHES = {"small": Batch(8, 4000, 0.5, 15), "large": Batch(128, 640, 2.0, 12)}
 TUNING_SEED, SEEDS = 0, (1, 2, 3)
 # Shares of the full number of steps. Each such run has a warm-up and a decay of its own.
-SHORTER, LONGER = (0.8, 0.64, 0.5, 0.4, 0.32), (1.25,)
+SHORTER, LONGER = (0.8, 0.5, 0.3), (1.25,)
+_MOST_EXTRA = 6
 _CURVE_POINTS = 16
 _AT_ONCE = 8  # So many windows stay in a CPU's cache.
 
@@ -101,9 +102,11 @@ class Trials:
         return self.rows[-1]["losses"]
 
     def tune(self):
-        """The loss at each point that the search tries."""
+        """The loss at each point tried. Past the budget, it goes on only to get off an edge."""
         losses = {}
-        for _ in range(self.batch.budget):
+        while len(losses) < self.batch.budget + _MOST_EXTRA:
+            if len(losses) >= self.batch.budget and not any(search.open_sides(losses)):
+                break
             point = search.next_point(losses, len(self.axes))
             losses[point] = self.curve(point, TUNING_SEED)[-1]
         return losses
