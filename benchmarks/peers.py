@@ -6,6 +6,7 @@ import jax
 import optax
 import torch
 
+import optax_ranger as orx
 from benchmarks import pytorch, steps, timing, transformer
 
 _SIZE, _ROUNDS = "30M", 15
@@ -24,6 +25,11 @@ def _contenders(params, grads):
         for name, label in _NAMES.items():
             label = label if who == "ours" else f"Compact {label}"
             yield label, traffic[name], steps.contender(who, name, params, grads)
+    pushed = orx.ranger(steps.RATE, slow_momentum=0.5)
+    traffic = adam + 4 / steps.SYNC_PERIOD
+    yield "Ranger with slow momentum", traffic, steps.compiled(pushed, params, grads)
+    averaged = orx.primal_averaging(orx.radam(steps.RATE))
+    yield "Primal averaging around RAdam", adam + 4, steps.compiled(averaged, params, grads)
 
 
 def measure():

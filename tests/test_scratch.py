@@ -6,9 +6,11 @@ import optax
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+import optax_ranger as orx
 from benchmarks import steps, transformer
 
-LARGE, SMALL = (512, 2, 2048), (64, 6, 256)  # a width, layers and a vocabulary
+# A width, layers and a vocabulary.
+LARGE, ONE_LAYER, SMALL = (512, 2, 2048), (512, 1, 2048), (64, 6, 256)
 
 
 @pytest.mark.slow
@@ -18,28 +20,48 @@ LARGE, SMALL = (512, 2, 2048), (64, 6, 256)  # a width, layers and a vocabulary
         ("radam", False, LARGE, 0.001),
         ("ranger", False, LARGE, 0.001),
         ("lamb", False, LARGE, 0.02),
-        ("lamb", False, SMALL, 0.5),
+        ("lamb", False, SMALL, 0.3),
         ("radam", True, LARGE, 0.26),
         ("ranger", True, LARGE, 0.26),
-        ("lamb", True, LARGE, 0.45),
+        ("lamb", True, LARGE, 0.26),
     ],
 )
 def test_temporary_memory_on_a_cpu_is_a_small_share_of_the_weights(name, compact, size, most):
-    tx = steps.ours(name, compact)
+    assert temporary_memory(steps.ours(name, compact), size) <= most
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tx", "dtype", "most"),
+    [
+        (orx.with_master_weights(steps.ours("ranger", True), compact=True), jnp.bfloat16, 0.55),
+        (orx.with_master_weights(steps.ours("radam"), compact=True), jnp.bfloat16, 1.55),
+        (steps.ours("ranger", True), jnp.bfloat16, 0.26),
+        (orx.ranger(0.1, slow_momentum=0.5), jnp.float32, 1.01),
+        (orx.primal_averaging(optax.adamw(0.1)), jnp.float32, 1.01),
+    ],
+    ids=["all compact", "compact master", "compact in 16 bits", "slow momentum", "primal"],
+)
+def test_a_wrapper_stores_no_more_than_it_must(tx, dtype, most):
+    assert temporary_memory(tx, ONE_LAYER, dtype) <= most
+
+
+def temporary_memory(tx, size, dtype=jnp.float32):
+    """Over the size of the weights in float32."""
 
     def step(params, state, grads):
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
     cpu = NamedSharding(Mesh(jax.devices("cpu")[:1], ("x",)), PartitionSpec())
-    params = jax.eval_shape(lambda: transformer.parameters(size))
+    params = transformer.tree(size, lambda *shape: jax.ShapeDtypeStruct(shape, dtype))
     arguments = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=cpu),
         (params, jax.eval_shape(tx.init, params), params),
     )
     compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*arguments).compile()
     weights = 4 * sum(leaf.size for leaf in jax.tree.leaves(params))
-    assert compiled.memory_analysis().temp_size_in_bytes / weights <= most
+    return compiled.memory_analysis().temp_size_in_bytes / weights
 
 
 @pytest.mark.parametrize("name", ["radam", "ranger", "lamb"])
