@@ -21,7 +21,7 @@ Pair = tuple[jax.Array, jax.Array]
 _Square = Callable[[jax.Array, jax.Array], jax.Array]
 
 _LARGE = 2**16
-_LONGEST_RUN, _TERMS_A_PART, _LIBRARY_RANK = 32, 512, 8
+_LONGEST_RUN, _TERMS_A_PART, _LIBRARY_RANK = 32, 256, 8
 _STACK_UP_TO = 2**13
 # Merged leaves wait for one another's gradients, which for large ones would cost memory.
 _MERGE_UP_TO = 2**16

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import optax
 
-from optax_ranger._core import checks, schema, xla
+from optax_ranger._core import checks, schema
 from optax_ranger._core.leaves import Leaves, cast, is_trained, per_leaf, widen, working_dtype
 from optax_ranger._rate import state as rate
 from optax_ranger._rate.decay import LRDecay
@@ -163,7 +163,7 @@ def with_learning_rate(
             direction_state = reset_if(rate_state.reset_pending, direction_state, fresh)
         steps, direction_state = leaves.through(inner, direction_state, params, extra_args)
         value = current_rate(rate_state)
-        factor = xla.stored(-value)
+        factor = -value
         new = {i: _scaled(steps[i], factor) for i in leaves.trained}
         return leaves.updates(new), WithLearningRateState(
             direction_state, rate.after_update(rate_state, value)
