@@ -24,6 +24,7 @@ from optax_ranger._state.carry import carry_over
 from optax_ranger._state.diagnostics import diagnostics
 from optax_ranger._state.evaluation import slow_params, smoothed_params
 from optax_ranger._state.sharding import init_sharded
+from optax_ranger._state.upgrade import restore_without_probes
 from optax_ranger._transforms.centralize import centralize_gradients
 from optax_ranger._transforms.diagnostics import with_diagnostics
 from optax_ranger._transforms.lamb import scale_by_lamb
@@ -31,7 +32,6 @@ from optax_ranger._transforms.lookahead import lookahead
 from optax_ranger._transforms.master import with_master_weights
 from optax_ranger._transforms.primal import primal_averaging
 from optax_ranger._transforms.radam import scale_by_radam
-from optax_ranger._transforms.scaling.states import restore_without_probes
 from optax_ranger._transforms.smoothing import smooth_params
 from optax_ranger._transforms.sparse import scatter_rows
 from optax_ranger._transforms.spikes import skip_spikes

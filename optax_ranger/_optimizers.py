@@ -203,8 +203,8 @@ def ranger(
 
     Each update is RAdam's (Liu et al., 2020, arXiv:1908.03265), and after every `sync_period` of
     them `slow += slow_step_size·(p - slow)` and `p = slow` (Zhang et al., 2019,
-    arXiv:1907.08610). Less Wright combined and named them. Evaluate `slow_params`. A
-    schedule, a decay or a freeze may follow it in a chain.
+    arXiv:1907.08610). Less Wright combined and named them. Evaluate `slow_params`.
+    Any stage may follow it in a chain: see `lookahead`.
 
     The arguments not listed here are those of `radam`.
 
@@ -213,9 +213,7 @@ def ranger(
         slow_step_size: How far the slow weights move toward the fast ones, from 0 to 1.
         slow_momentum: Nesterov's momentum on the slow step: see `lookahead`.
         centralize: Apply `centralize_gradients()` first, as the original Ranger does.
-        compact: Store the moments and the slow weights in 5 bytes a parameter instead of 12.
-            The parameters must then change only through the updates, so do not clip or project
-            them afterwards: see `lookahead`.
+        compact: Store the moments and the slow weights in 7 bytes a parameter instead of 14.
 
     Examples:
         >>> tx = orx.ranger(0.1, sync_period=2)

@@ -27,8 +27,8 @@ for make in (orx.radam, orx.lamb, orx.ranger):
 state = orx.end_epoch(orx.report_validation(orx.report_validation(tx.init(w), 1.0), 2.0))
 assert orx.status(state).scale == 0.5 and (orx.slow_params(state, w) == 1).all()
 
-ours = ("_run", "_checkpoint", "compat", "_cli", "_core.rewrite")
-unwanted = ("jax.extend", "flax", "orbax", *(f"optax_ranger.{name}" for name in ours))
+ours = ("_run", "_checkpoint", "compat", "_cli")
+unwanted = ("flax", "orbax", *(f"optax_ranger.{name}" for name in ours))
 loaded = [name for name in set(sys.modules) - before if sys.modules[name]]
 assert not (found := [x for x in loaded if x.startswith(unwanted)]), found
 

@@ -4,16 +4,25 @@ from collections.abc import Mapping
 
 import jax
 
+from optax_ranger._core import schema
+from optax_ranger._core.trees import PyTree
+
 Orders = dict[str, list[str]]
 
 
 def _dicts(state: object) -> list[dict[object, object]]:
-    found = []
+    """Returns the dicts in JAX's order, but not those of a lookahead's `travelled`.
 
-    def note(node: object) -> bool:
-        if type(node) is dict:
+    Releases up to 0.3 had no such field, and their numbers must still hold.
+    """
+    found, skipped = [], set[int]()
+
+    def note(node: PyTree) -> bool:
+        if schema.has_role(node, "lookahead"):
+            skipped.add(id(node.travelled))
+        elif type(node) is dict and id(node) not in skipped:
             found.append(node)
-        return False
+        return id(node) in skipped
 
     jax.tree.leaves(state, is_leaf=note)
     return found

@@ -7,9 +7,14 @@ import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict, cast
 
+import jax
+import jax.numpy as jnp
+
 from optax_ranger._checkpoint import assumptions, bounded_json
 from optax_ranger._checkpoint.errors import CheckpointDamaged, CheckpointError
 from optax_ranger._checkpoint.redaction import redact
+from optax_ranger._state import migration
+from optax_ranger._state.keys import key_of, path_of
 
 if TYPE_CHECKING:
     from etils import epath
@@ -74,6 +79,13 @@ class RunRecord(TypedDict):
     last_validation: NotRequired[Settings | None]
 
 
+class Migration(TypedDict):
+    """How the `leaves` of a manifest are made, where an earlier release stored others."""
+
+    stored: dict[str, Entry]
+    recipes: dict[str, migration.Recipe]
+
+
 class Manifest(TypedDict):
     """A checkpoint's description. What is not required is absent from the first release's."""
 
@@ -89,9 +101,11 @@ class Manifest(TypedDict):
     run: RunRecord | None
     nodes: dict[str, str]
     leaves: dict[str, Entry]
+    integer_keys: NotRequired[list[str]]
     dict_order: NotRequired[dict[str, list[str]]]
     permanent: NotRequired[bool]
     during_run: NotRequired[bool]  # no longer written
+    migration: NotRequired[Migration]  # added by `read`, and never written
 
 
 def _digest(manifest: Mapping[str, object]) -> str:
@@ -111,6 +125,28 @@ def sealed(manifest: Manifest) -> dict[str, object]:
             "strings. Keep what is large in the state, as arrays."
         ) from None
     return whole
+
+
+def _migrated(saved: Manifest) -> Manifest:
+    """Returns `saved` with the leaves that today's optimizer states have."""
+    stored = saved["leaves"]
+    dtypes = {path_of(key): entry["dtype"] for key, entry in stored.items()}
+    changes = migration.recipes(dtypes, {path_of(key): x for key, x in saved["nodes"].items()})
+    if not changes:
+        return saved
+    recipes = {key_of(path): recipe for path, recipe in changes.items() if recipe}
+    leaves = {key: entry for key, entry in stored.items() if path_of(key) not in changes}
+    for key, recipe in recipes.items():
+        source = stored[key_of(recipe.source)]
+        dtype = recipe.change.dtype(jax.ShapeDtypeStruct((), jnp.dtype(source["dtype"])))
+        leaves[key] = source | {"dtype": dtype.name}
+    # A new field has integer keys wherever the field that it is made from has them.
+    integer_keys = set(map(path_of, saved.get("integer_keys", ())))
+    for key, recipe in recipes.items():
+        path = path_of(key)
+        integer_keys |= {path[:n] for n in range(len(path)) if recipe.source[:n] in integer_keys}
+    changed = {"leaves": leaves, "integer_keys": sorted(map(key_of, integer_keys))}
+    return cast(Manifest, {**saved, **changed, "migration": {"stored": stored, "recipes": recipes}})
 
 
 def read(checkpoint: epath.Path) -> Manifest:
@@ -134,4 +170,4 @@ def read(checkpoint: epath.Path) -> Manifest:
     if number != FORMAT or manifest.get("checksum") != _digest(manifest):
         raise CheckpointDamaged(f"{checkpoint} is damaged: its manifest fails its checksum.")
     # Earlier releases stored secrets in the clear.
-    return cast(Manifest, manifest | {"config": redact(manifest["config"])})
+    return _migrated(cast(Manifest, manifest | {"config": redact(manifest["config"])}))

@@ -18,8 +18,8 @@ from optax_ranger._checkpoint.checksum import Array
 from optax_ranger._checkpoint.errors import CheckpointDamaged
 from optax_ranger._checkpoint.folder import Folder
 from optax_ranger._checkpoint.manifest import Manifest
-from optax_ranger._core.trees import Leaf, PyTree
-from optax_ranger._state import differences, layout
+from optax_ranger._core.trees import PyTree
+from optax_ranger._state import layout
 
 if TYPE_CHECKING:
     from etils import epath
@@ -60,12 +60,6 @@ def check(
         )
 
 
-def _zeros_like(like: Leaf) -> Leaf:
-    if isinstance(like, np.ndarray):
-        return np.zeros_like(like)
-    return jnp.zeros(like.shape, like.dtype, device=layout.placement(like))
-
-
 def leaves(
     folder: Folder, saved: Manifest, like: Mapping[str, object], alone: bool = False
 ) -> dict[str, Any]:
@@ -73,9 +67,29 @@ def leaves(
 
     All processes must call it, unless `alone`, which is for reading into NumPy.
     """
-    checkpoint, entries = folder / saved["step"], saved["leaves"]
-    found = {key: _zeros_like(like[key]) for key in differences.absent_probes(saved, like)}
-    shardings = {k: arrays.sharding_to_read(entries[k], like[k]) for k in like if k not in found}
+    checkpoint = folder / saved["step"]
+    if "migration" not in saved:
+        return _stored_leaves(checkpoint, saved["leaves"], like, alone)
+    recipes = {key: x for key, x in saved["migration"]["recipes"].items() if key in like}
+    wanted = {layout.key_of(x.probes): None for x in recipes.values() if x.probes}
+    sources = {layout.key_of(x.source): like[key] for key, x in recipes.items()}
+    unchanged = {key: x for key, x in like.items() if key not in recipes}
+    stored = saved["migration"]["stored"]
+    found = _stored_leaves(checkpoint, stored, {**wanted, **sources, **unchanged}, alone)
+    by_path = {layout.path_of(key): leaf for key, leaf in found.items()}
+    for key, recipe in recipes.items():
+        found[key] = arrays.decode(saved["leaves"][key], recipe.make(by_path), like[key])
+    return {key: found[key] for key in like}
+
+
+def _stored_leaves(
+    checkpoint: epath.Path,
+    entries: dict[str, layout.Entry],
+    like: Mapping[str, object],
+    alone: bool,
+) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    shardings = {key: arrays.sharding_to_read(entries[key], like[key]) for key in like}
     run: Any = (lambda action: action()) if alone else processes.together
 
     def settle(keys: list[str], read: Callable[[], dict[str, Array]]) -> None:

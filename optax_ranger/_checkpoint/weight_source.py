@@ -11,7 +11,6 @@ from optax_ranger._core.trees import Leaf, Path, PyTree
 from optax_ranger._state import classless, find, layout, outline, ties
 from optax_ranger._state.outline import Manifest
 from optax_ranger._state.weights import Copy, Reader, copies, master_of
-from optax_ranger._transforms.scaling import probes
 
 
 class Source:
@@ -65,23 +64,15 @@ class Source:
         stage, name, rest = copy
         field = stage.schema.fields[name]
         flag = flags[layout.key_of(stage.at(field.valid_if))] if field.valid_if else True
-        keys = [layout.key_of(stage.at(name, rest))] if np.any(flag) else []
+        names = (name, *field.codec.reads) if field.codec else (name,)
+        keys = [layout.key_of(stage.at(x, rest)) for x in names] if np.any(flag) else []
         if not np.all(flag) or (field.codec and field.codec.needs_param):
             keys += self._needs(path, master_of(stage, rest), flags)
         return keys
 
-    def _copy(self, path: Path, flags: Mapping[str, Leaf]) -> Copy | None:
-        """The copy to publish. The copies of a frozen leaf hold steps that it will never take."""
-        if path in self._masters:
-            stage, _, rest = self._masters[path]
-            table = flags.get(layout.key_of(stage.at("probes")))
-            if table is not None and probes.is_frozen(table, rest):
-                return None
-        return self._copies.get(path)
-
     def wanted(self, flags: Mapping[str, Leaf]) -> dict[Path, list[str]]:
         """The keys to read for each parameter, given the values of `flags`."""
-        return {path: self._needs(path, self._copy(path, flags), flags) for path in self.entries}
+        return {path: self._needs(path, self._copies.get(path), flags) for path in self.entries}
 
     def value(self, path: Path, leaves: Mapping[str, Leaf]) -> Leaf:
         """One parameter's weights, from the flags and the leaves that it wants."""
@@ -92,8 +83,7 @@ class Source:
 
         if path not in self._copies:
             return leaf(self.root + path)
-        copy, reader = self._copy(path, leaves), Reader(leaf, lambda *_: leaf(self.root + path))
-        value = reader.value(copy) if copy else leaf(self.root + path)
+        value = Reader(leaf, lambda *_: leaf(self.root + path)).value(self._copies[path])
         dtype = jnp.dtype(self.entries[path]["dtype"])
         is_wide = path in self._masters or self._copies[path][0].schema.keeps("smoothed")
         return value.astype(np.float32 if is_wide and dtype.itemsize < 4 else dtype)

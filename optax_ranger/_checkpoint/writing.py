@@ -88,7 +88,8 @@ def _check_same_everywhere(entries: dict[str, layout.Entry]) -> None:
 def _check_opens(folder: Folder, step: int) -> None:
     """Reads back the manifest, the index of every array, and the values of the smallest."""
     saved = folder.manifest(step)
-    stored = {key: entry for key, entry in saved["leaves"].items() if arrays.is_stored(entry)}
+    entries = saved["migration"]["stored"] if "migration" in saved else saved["leaves"]
+    stored = {key: entry for key, entry in entries.items() if arrays.is_stored(entry)}
     if not stored:
         return
     if missing := store.missing(folder / step, list(stored)):

@@ -48,6 +48,11 @@ def working_dtype(leaf: object) -> DType:
     return np.dtype(np.float32) if is_trained(leaf) and dtype.itemsize < 4 else dtype
 
 
+def narrow_dtype(leaf: object) -> DType:
+    """bfloat16 for a leaf that is worked on in float32, and the leaf's own dtype for any other."""
+    return np.dtype(jnp.bfloat16) if working_dtype(leaf) == np.float32 else dtype_of(leaf)
+
+
 def real_dtype(dtype: DTypeLike) -> DType:
     """The dtype of a magnitude."""
     return np.zeros((), dtype).real.dtype

@@ -80,7 +80,7 @@ _optax(
 _optax("SAMState", opt_state=INNER, adv_state=INNER, steps_since_sync=PROGRESS, cache=BUFFER)
 _optax("GaLoreState", base_optimizer_state=INNER, count=STATISTIC, projector=STATISTIC)
 _optax("MechanicState", base_optimizer_state=INNER, x0=ORIGIN, **_all(STATISTIC, "count r m v s"))
-_ITERATE = schema.Codec(_evaluation_point, _base_iterate, needs_param=True, stores_weights=True)
+_ITERATE = schema.Codec(_evaluation_point, _base_iterate, needs_param=True)
 _optax(
     "ScheduleFreeState",
     base_optimizer_state=INNER,

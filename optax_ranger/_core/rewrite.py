@@ -1,14 +1,13 @@
-"""Two rewrites of any optimizer's step that keep XLA from storing a copy of the weights.
+"""Rewrites of any optimizer's step that keep XLA from storing a copy of the weights.
 
 A wrapper sees only the updates and the new state, and using them once more is enough to undo the
 fusion of the whole step. So we trace the step, and run its operations again with small changes.
-`python -m benchmarks.monitoring` shows what that saves. It needs `jax.extend`, so only the two
-wrappers that use it import it, when they are made.
+`python -m benchmarks.monitoring` shows what that saves.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -17,7 +16,7 @@ import optax
 from jax.extend import core
 from jax.extend.core.primitives import jit_p
 
-from optax_ranger._core.effects import calls_back
+from optax_ranger._core import xla
 from optax_ranger._core.trees import Leaf
 
 _Result = TypeVar("_Result")
@@ -26,8 +25,8 @@ _State = TypeVar("_State")
 # Operations that are worth computing twice, because they fuse into whatever reads them.
 _ELEMENTWISE = frozenset(
     """abs add and bitcast_convert_type broadcast_in_dim convert_element_type custom_jvp_call div
-    eq ge gt integer_pow le lt max min mul ne neg not or pvary reduce_precision reshard rsqrt
-    select_n shift_left shift_right_logical sign sqrt square sub xor""".split()  # noqa: SIM905
+    eq ge gt integer_pow iota le lt max min mul ne neg not or platform_index pvary reduce_precision
+    reshard rsqrt select_n shift_left shift_right_logical sign sqrt square sub xor""".split()  # noqa: SIM905
 )
 
 
@@ -37,6 +36,31 @@ class _Slot:
 
     value: Leaf = None
     source: "_Operation | None" = None
+    is_stored: bool = False  # It is part of the new state.
+
+    @property
+    def is_array(self) -> bool:
+        return isinstance(self.value, jax.Array) and self.value.ndim > 0
+
+
+def _calls_back(effects: Iterable[object]) -> bool:
+    """Whether a jaxpr with these effects prints or calls the host. JAX has no public classes."""
+    return any(type(x).__name__.endswith(("DebugEffect", "IOEffect")) for x in effects)
+
+
+def _is_cheap(equation: core.JaxprEqn) -> bool:
+    """Whether it is elementwise. Our forms for each platform are, if they keep the shape."""
+    if equation.primitive is jit_p:
+        return _is_cheap_function(equation.params["jaxpr"])
+    if equation.params.get("branches_platforms"):
+        shapes = {getattr(x.aval, "shape", ()) for x in (*equation.invars, *equation.outvars)}
+        return len(shapes - {()}) <= 1
+    return equation.primitive.name in _ELEMENTWISE
+
+
+@functools.lru_cache(maxsize=256)
+def _is_cheap_function(closed: core.Jaxpr) -> bool:
+    return not closed.effects and all(map(_is_cheap, getattr(closed, "jaxpr", closed).eqns))
 
 
 class _Operation(NamedTuple):
@@ -53,14 +77,6 @@ class _Operation(NamedTuple):
         )
         return {name: branch for names, branch in pairs for name in names or ["default"]}
 
-    @property
-    def is_cheap(self) -> bool:
-        """Whether it is elementwise. Our forms for each platform are, if they keep the shape."""
-        shapes = {jnp.shape(slot.value) for slot in self.inputs + self.outputs} - {()}
-        return self.equation.primitive.name in _ELEMENTWISE or (
-            bool(self.branches) and len(shapes) == 1
-        )
-
     def __call__(self, values: Sequence[jax.Array]) -> list[jax.Array]:
         primitive = self.equation.primitive
         with self.equation.ctx.manager:
@@ -68,8 +84,14 @@ class _Operation(NamedTuple):
         return list(found) if primitive.multiple_results else [found]
 
 
-def _inline(closed: core.Jaxpr, inputs: list[_Slot], into: list[_Operation]) -> list[_Slot]:
-    """Appends a traced function's operations, without nested `jit`s, and returns its outputs."""
+def _inline(
+    closed: core.Jaxpr, inputs: list[_Slot], into: list[_Operation], keep_cheap: bool = False
+) -> list[_Slot]:
+    """Appends a traced function's operations, without nested `jit`s, and returns its outputs.
+
+    With `keep_cheap`, an elementwise `jit` stays one operation, which JAX lowers once for all
+    leaves of a shape.
+    """
     jaxpr = getattr(closed, "jaxpr", closed)  # Older releases of JAX wrap it with its constants.
     known = [*map(_Slot, closed.consts), *inputs]
     slots = dict(zip([*jaxpr.constvars, *jaxpr.invars], known, strict=True))
@@ -79,8 +101,8 @@ def _inline(closed: core.Jaxpr, inputs: list[_Slot], into: list[_Operation]) -> 
 
     for equation in jaxpr.eqns:
         operands = list(map(read, equation.invars))
-        if equation.primitive is jit_p:
-            outputs = _inline(equation.params["jaxpr"], operands, into)
+        if equation.primitive is jit_p and not (keep_cheap and _is_cheap(equation)):
+            outputs = _inline(equation.params["jaxpr"], operands, into, keep_cheap)
         else:
             into.append(_Operation(equation, operands, outputs := []))
             outputs += [_Slot(source=into[-1]) for _ in equation.outvars]
@@ -88,18 +110,18 @@ def _inline(closed: core.Jaxpr, inputs: list[_Slot], into: list[_Operation]) -> 
     return list(map(read, jaxpr.outvars))
 
 
-def _unpack(closed: core.Jaxpr, shapes: object) -> tuple[list[_Operation], tuple[object, object]]:
-    """A traced step's operations, and the pair that it returns with a `_Slot` for each leaf."""
-    operations: list[_Operation] = []
-    outputs = _inline(closed, [], operations)
-    return operations, jax.tree.unflatten(jax.tree.structure(shapes), outputs)
-
-
 def _before_barriers(slot: _Slot) -> _Slot:
     """The same value where it is computed. Nothing fuses across an optimization barrier."""
-    while slot.source and slot.source.equation.primitive.name == "optimization_barrier":
-        slot = slot.source.inputs[slot.source.outputs.index(slot)]
-    return slot
+    source = slot.source
+    if source is None:
+        return slot
+    index = source.outputs.index(slot)
+    if source.equation.primitive.name == "optimization_barrier":
+        return _before_barriers(source.inputs[index])
+    # `xla.stored` is a barrier on one platform, and passes its operand on for the others.
+    operands = source.inputs[1:]
+    found = {_before_barriers(_inline(x, operands, [])[index]) for x in source.branches.values()}
+    return found.pop() if len(found) == 1 else slot
 
 
 def _run(
@@ -162,48 +184,108 @@ def step_if(
     a step that calls back to the host takes a real branch, so that it does not when it is skipped.
     """
     closed, shapes = jax.make_jaxpr(step, return_shape=True)()
-    if calls_back(closed.effects):
+    if _calls_back(closed.effects):
         return _branch(accept, step, state, shapes[0])
-    operations, (result, new_state) = _unpack(closed, shapes)
+    operations: list[_Operation] = []
+    outputs = _inline(closed, [], operations)
+    result, new_state = jax.tree.unflatten(jax.tree.structure(shapes), outputs)
     slots, structure = jax.tree.flatten(new_state)
     values = _run(operations, slots, jax.tree.leaves(state), accept)
     return jax.tree.map(lambda slot: slot.value, result), jax.tree.unflatten(structure, values)
 
 
+class _Copies:
+    """Computes the last elementwise operations of a step again, from disguised operands.
+
+    `never` is False. XLA cannot tell that a value which has passed a select on it is the same.
+    """
+
+    def __init__(self, never: jax.Array, made: dict[_Slot, Leaf] | None = None) -> None:
+        self._never, self._made = never, made or {}
+
+    def _is_computed_again(self, slot: _Slot) -> bool:
+        is_cheap = slot.source is not None and _is_cheap(slot.source.equation)
+        return is_cheap and slot.is_array and not slot.is_stored
+
+    def of(self, slot: _Slot) -> Leaf:
+        """Returns a copy of the value in `slot`."""
+        if slot not in self._made:
+            self._made[slot] = self._make(slot)
+        return self._made[slot]
+
+    def _make(self, slot: _Slot) -> Leaf:
+        value, source = slot.value, slot.source
+        if source is None or not self._is_computed_again(slot):
+            return jnp.where(self._never, jnp.zeros_like(value), value) if slot.is_array else value
+        index = source.outputs.index(slot)
+        if source.equation.primitive is not jit_p:
+            return source(list(map(self.of, source.inputs)))[index]
+        is_copy = tuple(map(self._is_computed_again, source.inputs))
+        inputs = [self.of(x) if y else x.value for x, y in zip(source.inputs, is_copy, strict=True)]
+        stored = [x.value if x.is_stored else None for x in source.outputs]
+        function = source.equation.params["jaxpr"]
+        return _copy_within(function, index, is_copy, inputs, stored, self._never)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _copy_within(
+    function: core.Jaxpr,
+    index: int,
+    is_copy: tuple[bool, ...],
+    inputs: list[jax.Array],
+    stored: list[jax.Array | None],
+    never: jax.Array,
+) -> jax.Array:
+    """Returns a copy of one output of an elementwise `jit`, given those outputs that are stored."""
+    slots, operations = list(map(_Slot, inputs)), list[_Operation]()
+    outputs = _inline(function, slots, operations)
+    _run(operations, [], [], None)
+    for slot, value in zip(outputs, stored, strict=True):
+        if value is not None:
+            slot.value, slot.is_stored = value, True
+    made = {slot: slot.value for slot, is_made in zip(slots, is_copy, strict=True) if is_made}
+    copy: jax.Array = _Copies(never, made).of(outputs[index])
+    return copy
+
+
 class Step:
-    """An optimizer's step whose updates can be read twice without being stored.
+    """An optimizer's step whose updates can be read several times without being stored.
 
     On a CPU or a GPU, XLA stores an update that has two readers, such as `apply_updates` and a
     norm, or copies a parameter that is read beside the kernel that replaces it. So there the last
-    elementwise operations run once for each reader, and wait for a scalar `after`, which must not
-    be negative. A TPU reads an array once for both uses, and sees no change.
+    elementwise operations run once for each reader. A TPU reads an array once for both uses.
 
     Attributes:
+        updates: The updates.
         state: The new state.
     """
 
     def __init__(self, step: Callable[[], tuple[optax.Updates, optax.OptState]]) -> None:
-        operations, (self._updates, state) = _unpack(*jax.make_jaxpr(step, return_shape=True)())
-        _run(operations, [], [], None)
-        self._stored = set(jax.tree.leaves(state))
-        self.state = jax.tree.map(lambda slot: slot.value, state)
+        slots: list[_Slot] = []
+        structures = []
 
-    def updates(self, after: jax.Array) -> optax.Updates:
-        """The updates, computed so that XLA cannot tell that two calls give the same."""
+        def traced() -> list[jax.Array]:
+            # What is not traced, such as a Python value under Equinox's filters, stays as it is.
+            leaves, structure = jax.tree.flatten(step())
+            slots.extend(map(_Slot, leaves))
+            structures.append(structure)
+            return [x for x in leaves if isinstance(x, jax.core.Tracer)]
+
+        operations: list[_Operation] = []
+        outputs = iter(_inline(jax.make_jaxpr(traced)(), [], operations, keep_cheap=True))
+        slots = [next(outputs) if isinstance(x.value, jax.core.Tracer) else x for x in slots]
+        _run(operations, [], [], None)
+        self._slots, state = result = jax.tree.unflatten(structures[0], slots)
+        for slot in jax.tree.leaves(state):
+            slot.is_stored = True
+        self.updates, self.state = jax.tree.map(lambda slot: slot.value, result)
+
+    def copy(self, after: jax.Array) -> optax.Updates:
+        """Returns the updates once more. They wait for `after`, a scalar of at least 0."""
         never = jax.lax.platform_dependent(
             after,
             cpu=lambda x: x < 0,
             cuda=lambda x: x < 0,
             default=lambda x: jnp.zeros_like(x, bool),
         )
-
-        @functools.cache
-        def again(slot: _Slot) -> Leaf:
-            value, source = slot.value, slot.source
-            if not isinstance(value, jax.Array) or value.ndim == 0:
-                return value
-            if source and slot not in self._stored and source.is_cheap:
-                return source(list(map(again, source.inputs)))[source.outputs.index(slot)]
-            return jnp.where(never, jnp.zeros_like(value), value)
-
-        return jax.tree.map(again, self._updates)
+        return jax.tree.map(_Copies(xla.stored(never)).of, self._slots)

@@ -13,9 +13,7 @@ from typing import Literal, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-Holds = Literal[
-    "inner", "memory", "weights", "clock", "progress", "key", "diagnostic", "setting", "probes"
-]
+Holds = Literal["inner", "memory", "weights", "clock", "progress", "key", "diagnostic", "setting"]
 Weights = Literal["slow", "master", "smoothed"]
 
 _Class = TypeVar("_Class", bound=type)
@@ -31,30 +29,25 @@ class Context(NamedTuple):
             or zeros if it starts fresh.
         param: The parameter as this stage sees it, so in float32 below master weights. It is
             None unless the codec `needs_param`.
-        path: The parameter's path.
         dtype: The dtype in which the leaf is stored.
-        probes: Gives the stage's whole field of probes, or None if it was stored without one.
     """
 
     field: Callable[[str], jax.Array]
     plain: Callable[[str], jax.Array]
     param: jax.Array | None
-    path: tuple[str, ...]
     dtype: np.dtype[np.generic]
-    probes: Callable[[], jax.Array | None] = lambda: None
 
 
 class Codec(NamedTuple):
     """How a compact field's leaf is converted to its plain value, and back.
 
-    In a copy of the parameters, the initial code must stand for the parameter itself. That is
-    zero where a difference is stored; with `stores_weights`, it is the parameter.
+    `reads` names the other fields whose leaf is needed to decode a copy of the parameters.
     """
 
     decode: Callable[[jax.Array, Context], jax.Array]
     encode: Callable[[jax.Array, Context], jax.Array]
     needs_param: bool = False
-    stores_weights: bool = False
+    reads: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,8 +93,6 @@ BUFFER = Field("progress", per_parameter=True)  # the same for each parameter
 KEY = Field("key")  # a PRNG key
 DIAGNOSTIC = Field("diagnostic")  # recorded for the user, and never read by an update
 SETTING = Field("setting")  # comes from the code, so `carry_over` keeps the new state's value
-# One array with a row for each parameter, which starts as zeros. Releases up to 0.2 stored none.
-PROBES = Field("probes")
 
 
 def weights(which: Weights, valid_if: str | None = None) -> Field:

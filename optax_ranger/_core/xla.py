@@ -109,17 +109,31 @@ def divide_by_root(x: jax.Array, square: jax.Array, eps: jax.Array) -> jax.Array
     return quotient
 
 
-def _in_turn(arrays: list[jax.Array], seed: jax.Array) -> list[jax.Array]:
-    never = (seed | 1) == 0  # XLA cannot fold this, and LLVM can, so the reads below cost nothing.
+def _waiting(earlier: jax.Array, x: jax.Array, seed: jax.Array) -> jax.Array:
+    # Always False. XLA cannot prove that, so it keeps the order; LLVM removes the select.
+    return overwrite(earlier.astype(x.dtype), x, never=(seed | 1) == 0)
 
-    def after(x: jax.Array, earlier: jax.Array) -> jax.Array:
-        late: jax.Array = jax.lax.optimization_barrier(overwrite(earlier.astype(x.dtype), x, never))
+
+def after(earlier: jax.Array, x: jax.Array, seed: jax.Array) -> jax.Array:
+    """`x`, which a CPU computes only after `earlier`, of the same shape. `seed` is a traced uint32.
+
+    XLA overwrites an array in place only if every kernel that reads it is known to come first.
+    """
+    late: jax.Array = jax.lax.platform_dependent(
+        earlier, x, seed, cpu=_waiting, default=lambda earlier, x, seed: x
+    )
+    return late
+
+
+def _in_turn(arrays: list[jax.Array], seed: jax.Array) -> list[jax.Array]:
+    def stored_after(x: jax.Array, earlier: jax.Array) -> jax.Array:
+        late: jax.Array = jax.lax.optimization_barrier(_waiting(earlier, x, seed))
         return late
 
     *others, last = arrays
     others = [jax.lax.optimization_barrier(x) for x in others]
-    last = functools.reduce(after, others, last)
-    return [*(after(x, last) for x in others), last]
+    last = functools.reduce(stored_after, others, last)
+    return [*(stored_after(x, last) for x in others), last]
 
 
 def write_in_turn(arrays: _Tree, seed: jax.Array) -> _Tree:
@@ -134,15 +148,23 @@ def write_in_turn(arrays: _Tree, seed: jax.Array) -> _Tree:
 
 
 def stored(x: _Tree) -> _Tree:
-    """`x`, which a CPU computes once and keeps.
-
-    XLA would repeat its formula in every kernel that reads it. For scalars that every leaf reads,
-    that is much of the time of compiling.
-    """
+    """`x`, which a CPU computes once and keeps, instead of again in each kernel that reads it."""
     kept: _Tree = jax.lax.platform_dependent(
         x, cpu=jax.lax.optimization_barrier, default=lambda x: x
     )
     return kept
+
+
+def on_cpu(equal: _Tree, otherwise: _Tree) -> _Tree:
+    """Of two ways to compute the same values, the first on a CPU and the second elsewhere.
+
+    A CPU gives each result a kernel of its own, and the first way lets those work in place. Other
+    backends write all results in one kernel, and would only take longer to compile.
+    """
+    chosen: _Tree = jax.lax.platform_dependent(
+        equal, otherwise, cpu=lambda x, _: x, default=lambda _, x: x
+    )
+    return chosen
 
 
 @jax.jit
@@ -323,17 +345,6 @@ def sum_squares(
     return sums
 
 
-@jax.jit
-def after(earlier: jax.Array, x: _Tree) -> _Tree:
-    """`x`, once the small array `earlier` is there.
-
-    XLA overwrites an array in place only if all that reads it is known to come first.
-    """
-    first = jax.lax.optimization_barrier(jax.lax.stop_gradient(earlier)).reshape(-1)[0]
-    never = (jax.lax.bitcast_convert_type(first.astype(jnp.float32), jnp.uint32) | 1) == 0
-    return cast(_Tree, jax.tree.map(lambda x: overwrite(jnp.zeros_like(x), x, never), x))
-
-
 def shareable(x: jax.Array) -> jax.Array:
     """`x`, which two kernels will each compute, even if one waits for the other.
 
@@ -343,29 +354,3 @@ def shareable(x: jax.Array) -> jax.Array:
         return x
     info = jnp.finfo(x.dtype)  # type: ignore[no-untyped-call]
     return jax.lax.reduce_precision(x, info.nexp, info.nmant)
-
-
-def largest_along(x: jax.Array, axis: int) -> jax.Array:
-    """`x.max(axis)` of an int32 `x` that is not negative, in one kernel with what computes `x`.
-
-    XLA's CPU backend stores the operand of a long reduction, unless there are two.
-    """
-
-    def on_cpu(x: jax.Array) -> jax.Array:
-        zero = jnp.zeros_like(x, shape=())
-        pair = jax.lax.reduce(
-            (x, x >> 1), (zero, zero), lambda a, b: tuple(map(jnp.maximum, a, b)), (axis,)
-        )
-        return jnp.maximum(*pair)
-
-    found: jax.Array = jax.lax.platform_dependent(x, cpu=on_cpu, default=lambda x: x.max(axis))
-    return found
-
-
-def computed_once(*arrays: jax.Array) -> list[jax.Array]:
-    """Small arrays of one shape, of which the first has a dtype that holds them all.
-
-    XLA would repeat a long formula in every kernel that reads it, which is slow to compile.
-    """
-    rows = jax.lax.optimization_barrier(jnp.stack([x.astype(arrays[0].dtype) for x in arrays]))
-    return [row.astype(x.dtype) for row, x in zip(rows, arrays, strict=True)]

@@ -160,7 +160,7 @@ def with_learning_rate(
         leaves = Leaves(updates, params, rows=True)
         if lr_decay is not None and lr_decay.reset_optimizer:
             fresh = inner.init(widen(_stand_in(updates) if params is None else params))
-            direction_state = reset_if(rate_state.reset_pending, direction_state, fresh)
+            direction_state = reset_if(rate_state.reset_pending != 0, direction_state, fresh)
         steps, direction_state = leaves.through(inner, direction_state, params, extra_args)
         value = current_rate(rate_state)
         factor = -value

@@ -16,6 +16,7 @@ from optax_ranger._rate import triggers
 from optax_ranger._rate.decay import LRDecay
 from optax_ranger._rate.monitor import MonitorState, StallMonitor
 from optax_ranger._rate.progress import INT32_MAX, Progress
+from optax_ranger._state.upgrade import with_integer_flags
 
 Arguments = tuple[tuple[str, float | str | None], ...]
 
@@ -64,6 +65,7 @@ class _RateFields(NamedTuple):
     decay_count: jax.Array
     monitor_state: MonitorState | None
     trigger_counters: tuple[triggers.Counters, ...]
+    # These two are 0 or 1. Some of Optax's wrappers would turn a bool into an integer.
     stall_just_decayed: jax.Array
     reset_pending: jax.Array  # the next update resets: events touch no large array
 
@@ -88,7 +90,7 @@ class RateState(_RateFields):
 
     def __new__(cls, *fields: Leaf, **named: Leaf) -> Self:
         """JAX calls this whenever a state enters or leaves a traced function."""
-        state = super().__new__(cls, *fields, **named)
+        state: Self = with_integer_flags(super().__new__(cls, *fields, **named))
         settings = state.rate_settings
         if isinstance(settings, RateSettings) and settings.arguments:
             return state._replace(rate_settings=settings.beside(state.decay_scale))
@@ -106,8 +108,8 @@ def init(settings: RateSettings, knows_rate: bool) -> RateState:
         decay_count=jnp.zeros((), jnp.int32),
         monitor_state=monitoring.init(settings.monitor) if settings.monitor else None,
         trigger_counters=tuple(map(triggers.init, settings.when)),
-        stall_just_decayed=jnp.zeros((), bool),
-        reset_pending=jnp.zeros((), bool),
+        stall_just_decayed=jnp.zeros((), jnp.int32),
+        reset_pending=jnp.zeros((), jnp.int32),
     )
 
 
@@ -124,7 +126,7 @@ def _decay_if(fired: list[jax.Array], state: RateState) -> tuple[RateState, jax.
         decay_count=jnp.where(decays, optax.safe_increment(state.decay_count), state.decay_count),
     )
     if decay.reset_optimizer:
-        state = state._replace(reset_pending=state.reset_pending | decays)
+        state = state._replace(reset_pending=jnp.where(decays, 1, state.reset_pending))
     if decay.repeat_warmup:
         start = jax.tree.map(
             lambda now, old: jnp.where(decays, now, old), state.progress, state.warmup_start
@@ -174,7 +176,7 @@ def after_validation(state: RateState, values: Mapping[str, jax.typing.ArrayLike
     counts = monitoring.stalls(monitor, old), monitoring.stalls(monitor, new)
     state, fired = _ask(state, triggers.OnStall, triggers.after_validation, *counts)
     state, decayed = _decay_if(fired, state._replace(monitor_state=new))
-    return state._replace(stall_just_decayed=state.stall_just_decayed | decayed)
+    return state._replace(stall_just_decayed=jnp.where(decayed, 1, state.stall_just_decayed))
 
 
 def after_epoch(state: RateState) -> RateState:
@@ -182,7 +184,7 @@ def after_epoch(state: RateState) -> RateState:
     progress = state.progress._replace(epochs_done=optax.safe_increment(state.progress.epochs_done))
     most_stalls = state.monitor_state.most_stalls if state.monitor_state else None
     fired = [
-        triggers.after_epoch(trigger, progress, most_stalls) & ~state.stall_just_decayed
+        triggers.after_epoch(trigger, progress, most_stalls) & (state.stall_just_decayed == 0)
         for trigger in state.rate_settings.when
         if isinstance(trigger, triggers.OnEpochEnd)
     ]

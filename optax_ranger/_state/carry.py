@@ -5,7 +5,7 @@ from typing import TypeVar, cast
 
 from optax_ranger._core import trees
 from optax_ranger._core.trees import Leaf, Path, PyTree
-from optax_ranger._state import classless, find, layout, outline, weights
+from optax_ranger._state import classless, find, layout, outline, upgrade, weights
 from optax_ranger._state.outline import Manifest
 from optax_ranger._state.pairing import Pairing
 from optax_ranger._state.transfer import Transfer
@@ -65,8 +65,7 @@ class Plan:
         old = {layout.path_of(key): old_leaves[key] for key in self.wanted}
         done = Transfer(self._pairing, old, self._fresh, self._unchanged)
         values = {layout.key_of(path): value for path, value in done.values.items()}
-        kept = done.taken | self._pairing.new.probes
-        fresh = [trees.show(path) for path in self._pairing.new.specs if path not in kept]
+        fresh = [trees.show(path) for path in self._pairing.new.specs if path not in done.taken]
         return layout.rebuild(self._state, values), fresh
 
 
@@ -96,6 +95,7 @@ def carry_over(old_state: PyTree, new_state: State) -> tuple[State, list[str]]:
         >>> orx.status(state).updates, any(path.endswith("/mu") for path in fresh)
         (1, False)
     """
+    old_state = upgrade.without_classes(old_state)
     old_leaves = layout.leaves(old_state)
     entries = {key: layout.describe(key, leaf) for key, leaf in old_leaves.items()}
     plan = Plan({"leaves": entries, **layout.structure(old_state)}, new_state)

@@ -10,7 +10,7 @@ def _keeper_of_weights(names: set[str]) -> Origin | None:
     """The class with these fields that keeps a copy of the parameters. No two are alike."""
     for known in schema.REGISTRY.values():
         if names <= known.fields.keys() and any(x.weights for x in known.fields.values()):
-            needed = {k for k, x in known.fields.items() if x.holds not in ("inner", "probes")}
+            needed = {k for k, x in known.fields.items() if x.holds != "inner"}
             if needed <= names:
                 return Origin(known.name)
     return None

@@ -1,6 +1,6 @@
 """How the state in a checkpoint differs from the one that the code has built."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 import numpy as np
 
@@ -18,12 +18,6 @@ def _decay_parts(*outlines: Outline) -> list[trees.Path]:
     return [x.at(field) for x in stages if x.schema.role == "rate" for field in _DECAY_FIELDS]
 
 
-def absent_probes(saved: Manifest, keys: Iterable[str]) -> set[str]:
-    """Those of `keys` that are probes which the checkpoint lacks. They are read as zeros."""
-    absent: set[str] = set(keys) - saved["leaves"].keys()
-    return absent & set(map(layout.key_of, outline.of_manifest(saved).probes)) if absent else absent
-
-
 def between_saved(old: Manifest, new: Manifest, skipped: Collection[trees.Path] = ()) -> list[str]:
     """One line for each node whose class, and each leaf whose type, differs, unless `skipped`."""
     changes = [
@@ -31,11 +25,8 @@ def between_saved(old: Manifest, new: Manifest, skipped: Collection[trees.Path] 
         for key, name in old["nodes"].items()
         if new["nodes"].get(key, name) != name
     ]
-    probes = absent_probes(old, new["leaves"]) | absent_probes(new, old["leaves"])
     for key in {**old["leaves"], **new["leaves"]}:
         before, after = old["leaves"].get(key), new["leaves"].get(key)
-        if key in probes:
-            continue
         if before is None or after is None or not layout.fits(before, after):
             told = (layout.summary(entry) if entry else "(absent)" for entry in (before, after))
             changes.append((key, " -> ".join(told)))

@@ -6,7 +6,7 @@ import optax
 from optax_ranger._core import schema, trees
 from optax_ranger._core.leaves import cast, dtype_of, is_trained
 from optax_ranger._core.trees import Leaf, Path, PyTree
-from optax_ranger._state import classless, find, outline, ties, weights
+from optax_ranger._state import classless, find, outline, ties, upgrade, weights
 from optax_ranger._state.outline import Outline
 
 
@@ -48,6 +48,7 @@ def _check_one_optimizer(who: str, found: Outline, copies: dict[Path, weights.Co
 
 def _overlay(who: str, which: schema.Weights, state: PyTree, params: PyTree) -> PyTree:
     """The parameters, with the copies that the optimizer keeps laid over them."""
+    state = upgrade.without_classes(state)
     found, starts = classless.with_copies(outline.of_state(state)), None
     if params is None:
         root = _find_parameters(who, state, found)

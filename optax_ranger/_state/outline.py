@@ -116,11 +116,6 @@ class Outline:
             names = (path[start - 1], *names)
         return Stage(path, found, parent.owner, parent.labels + names, parent)
 
-    @functools.cached_property
-    def probes(self) -> set[Path]:
-        """Where the stages keep their probes. Older states have none there, which means zeros."""
-        return {x.at(name) for x in self.stages.values() for name in x.holding("probes")}
-
     def stage_of(self, leaf: Path) -> Stage | None:
         """The stage that a leaf belongs to, or None for the user's data."""
         return _nearest(self.stages, leaf)

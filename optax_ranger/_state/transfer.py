@@ -95,7 +95,7 @@ class Transfer:
         to_convert: dict[Path, dict[str, Copy]] = defaultdict(dict)
         for name, rests in stage.leaves.items():
             field = stage.schema.fields[name]
-            if field.holds == "probes" or (field.holds == "memory" and not remembers):
+            if field.holds == "memory" and not remembers:
                 continue
             for rest in rests:
                 target = stage, name, rest
@@ -107,10 +107,6 @@ class Transfer:
                     to_convert[rest][name] = source
         for rest, sources in to_convert.items():
             self._convert(stage, rest, sources)
-        # Probes have a row for each parameter, and go with the leaves as they are stored.
-        if partner.schema is stage.schema and partner.held == stage.held and not to_convert:
-            for name in stage.holding("probes"):
-                self._copy(stage.at(name), partner.at(name))
 
     def _source(self, old: Stage, target: Copy) -> Copy | None:
         """The leaf of `old` that means the same as `target`."""
@@ -165,9 +161,7 @@ class Transfer:
             if not field.starts_as_parameter:
                 continue
             missing = [rest for rest in rests if stage.at(name, rest) not in self.taken]
-            # Where a difference from the parameter is stored, a fresh one is right as it is.
-            is_difference = field.codec and not field.codec.stores_weights
-            params = {} if is_difference else {x: self._to.seen_by(stage, x) for x in missing}
+            params = {rest: self._to.seen_by(stage, rest) for rest in missing}
             lacks_params = any(param is None for param in params.values())
             if field.valid_if and (lacks_params or len(missing) == len(rests)):
                 for path in (stage.at(field.valid_if), *(stage.at(name, x) for x in rests)):
@@ -180,4 +174,5 @@ class Transfer:
                 self.taken.add(flag)
             if not lacks_params:
                 for rest, param in params.items():
-                    self._put(stage.at(name, rest), jnp.array(param, copy=True))
+                    code = self._to.encoded((stage, name, rest), {name: param})
+                    self._put(stage.at(name, rest), jnp.array(code, copy=True))

@@ -67,14 +67,11 @@ class Reader:
                 return jnp.asarray(self._leaf(stage.at(other, rest)))
             return _spread(jnp.asarray(self._leaf(stage.at(other))), code.ndim)
 
-        tables = [stage.at(x) for x in stage.holding("probes") if x in stage.leaves]
         return schema.Context(
             field=field,
             plain=lambda other: jnp.asarray(plain[other]),
             param=None if param is None else jnp.asarray(param),
-            path=rest,
             dtype=code.dtype,
-            probes=lambda: jnp.asarray(self._leaf(tables[0])) if tables else None,
         )
 
     def decoded(self, copy: Copy) -> Leaf:

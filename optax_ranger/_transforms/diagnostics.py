@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ranger._core import checks, schema, trees, xla
+from optax_ranger._core import checks, rewrite, schema, trees, xla
 from optax_ranger._core.leaves import Leaves, is_trained
 from optax_ranger._transforms import global_norm
 
@@ -57,8 +57,6 @@ def with_diagnostics(
         >>> {name: round(float(x), 3) for name, x in orx.diagnostics(state).items()}
         {'grad_norm': 5.0, 'param_norm': 10.0, 'update_norm': 0.5}
     """
-    from optax_ranger._core import rewrite
-
     checks.transformation("tx", tx)
     checks.switch("per_leaf", per_leaf)
     inner = optax.with_extra_args_support(tx)
@@ -93,10 +91,10 @@ def with_diagnostics(
         step = rewrite.Step(lambda: inner.update(updates, state.inner_state, params, **extra_args))
         of_grads, of_params = squares(updates), squares(params)
         param_norm = global_norm.norm(of_params.values())
-        of_steps = squares(step.updates(after=state.param_norm), is_stored=False)
+        of_steps = squares(step.copy(after=state.param_norm), is_stored=False)
         update_norm = global_norm.norm(of_steps.values())
         # The parameters are then read before they are replaced, and so need no copy.
-        steps = step.updates(after=update_norm + param_norm)
+        steps = step.copy(after=update_norm + param_norm)
 
         leaf_norms = None
         if per_leaf:

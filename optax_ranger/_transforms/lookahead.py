@@ -1,95 +1,161 @@
-"""Lookahead on plain parameters."""
+"""Lookahead on plain parameters.
 
-from collections.abc import Mapping
+A lookahead takes back a share of the steps that it has emitted since the last sync. So it is a
+filter of updates, like momentum, and whatever else is done to updates or parameters stays.
+"""
+
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
-from optax_ranger._core import checks, schema, xla
+from optax_ranger._core import checks, rewrite, schema, xla
 from optax_ranger._core.leaves import (
+    DType,
     Leaves,
     cast,
     dtype_of,
     is_trained,
     map_numeric,
+    narrow_dtype,
+    per_leaf,
     widen,
     working_dtype,
     zeros,
 )
+from optax_ranger._core.trees import PyTree
 from optax_ranger._state.reset import reset_if
-from optax_ranger._transforms import rounding, window
+from optax_ranger._state.upgrade import WrapperState
+from optax_ranger._transforms import travel
 from optax_ranger._transforms.master import check_outermost
-from optax_ranger._transforms.scaling import preview, probes, table
-from optax_ranger._transforms.scaling.states import ProbedState
-from optax_ranger._transforms.window import Kept, Window
 
-_SLOW = schema.weights("slow", valid_if="since_sync")
+
+class _Window(NamedTuple):
+    """The scalars of one update in the window from one sync to the next."""
+
+    is_first: jax.Array
+    is_last: jax.Array
+    slow_step_size: ArrayLike
+    slow_momentum: ArrayLike | None
+    storage: travel.Storage
+
+
+class _Kept(NamedTuple):
+    """What the state holds for one leaf."""
+
+    snapshot: jax.Array  # the parameters at the start of the window
+    travelled: jax.Array  # the sum of the fast optimizer's updates since then
+    velocity: jax.Array | None  # None without slow momentum
+
+
+def _recall(p: jax.Array, kept: _Kept, window: _Window) -> xla.Pair:
+    """Returns the window's snapshot, and the sum of its updates before this one."""
+    # The snapshot is taken after a sync, and not at it, so that XLA can write it in place.
+    snapshot = window.storage.snapshot(kept.snapshot, p)
+    snapshot = jnp.where(window.is_first, cast(p, snapshot.dtype), snapshot)
+    so_far = window.storage.read(kept.travelled, p, snapshot)
+    # An exact snapshot shows the start of a window by itself, since nothing has moved from it.
+    return snapshot, so_far if snapshot.dtype == p.dtype else jnp.where(window.is_first, 0, so_far)
+
+
+@per_leaf("update_dtype")
+def _step(
+    u: jax.Array,
+    copies: list[jax.Array],
+    p: jax.Array,
+    kept: _Kept,
+    window: _Window,
+    update_dtype: DType,
+) -> tuple[jax.Array, _Kept]:
+    """Returns a leaf's update, and what to keep. `u` is the fast optimizer's update.
+
+    A CPU computes each result in a kernel of its own. So that it stores nothing in between, each
+    takes its own copy of `u`, and those after `travelled` read the sum back from that.
+    """
+    u, copies = cast(u, working_dtype(p)), [cast(x, working_dtype(p)) for x in copies]
+    snapshot, so_far = _recall(p, kept, window)
+    step = travel.counted(xla.on_cpu(copies[0], otherwise=u), p, snapshot, update_dtype)
+    travelled = xla.stored(window.storage.write(so_far + step))
+
+    def distance(u: jax.Array) -> jax.Array:
+        again = window.storage.read_back(travelled, u, p, snapshot)
+        return xla.on_cpu(again, otherwise=so_far + step)
+
+    size, velocity = cast(window.slow_step_size, u.dtype), kept.velocity
+    jump = u - (1 - size) * distance(u)
+    if velocity is not None:
+        momentum = cast(window.slow_momentum, u.dtype)
+        pushed = momentum * cast(velocity, u.dtype) + distance(copies[1])
+        velocity = jnp.where(window.is_last, cast(pushed, velocity.dtype), velocity)
+        jump += size * momentum * cast(velocity, u.dtype)
+    return jnp.where(window.is_last, jump, u), _Kept(snapshot, travelled, velocity)
+
+
+def _rest(params: PyTree, kept: _Kept, window: _Window) -> _Kept:
+    """Returns what to keep of a leaf, or a subtree, that is not trained in this update."""
+
+    def recall(p: jax.Array, snapshot: jax.Array, travelled: jax.Array) -> xla.Pair:
+        if not is_trained(p):
+            return jnp.where(window.is_first, cast(p, snapshot.dtype), snapshot), travelled
+        snapshot, so_far = _recall(cast(p, dtype_of(p)), _Kept(snapshot, travelled, None), window)
+        return snapshot, cast(so_far, travelled.dtype)
+
+    pairs = map_numeric(recall, params, kept.snapshot, kept.travelled)
+    snapshot, travelled = (map_numeric(lambda _, x, k=k: x[k], params, pairs) for k in (0, 1))
+    return _Kept(snapshot, travelled, kept.velocity)
+
+
+def _fast_steps(
+    step: Callable[[], tuple[list[jax.Array], optax.OptState]], count: int, since_sync: jax.Array
+) -> tuple[list[list[jax.Array]], optax.OptState]:
+    """Returns the updates of `step()` and `count` copies of them, and its state."""
+    if not isinstance(since_sync, jax.core.Tracer):  # Outside `jit`, all is stored anyway.
+        steps, state = step()
+        return [steps] * (1 + count), state
+    traced = rewrite.Step(step)
+    return [traced.updates, *(traced.copy(since_sync + k) for k in range(count))], traced.state
 
 
 @schema.state(
     "lookahead",
     fast_state=schema.INNER,
-    slow_snapshot=_SLOW,
+    slow_snapshot=schema.weights("slow", valid_if="since_sync"),
+    travelled=schema.BUFFER.encoded(travel.TRAVELLED),
     since_sync=schema.PROGRESS,
-    probes=schema.PROBES,
+    lacks_travelled=schema.PROGRESS,
 )
-class LookaheadState(ProbedState):
+class LookaheadState(WrapperState):
     """The state of `lookahead`. While `since_sync` is 0, the slow weights are the parameters."""
 
     fast_state: optax.OptState
     slow_snapshot: optax.Params
+    travelled: optax.Updates
     since_sync: jax.Array
-    probes: jax.Array
-
-
-def _counted(reading: probes.Reading) -> tuple[jax.Array, jax.Array]:
-    """By how much to correct a displacement, and the sum of the factors of its steps after that.
-
-    Its last step was counted with a factor that may have changed since, and is taken to be like
-    the others.
-    """
-    assumed = reading.note
-    real = assumed + (reading.now.applied - reading.before.applied)
-    stays = (assumed == 0) | (real == assumed)
-    return jnp.where(stays, 1, real / jnp.where(stays, 1, assumed)), jnp.where(stays, assumed, real)
-
-
-def _slow_weights(displacement: jax.Array, at: schema.Context) -> jax.Array:
-    if not is_trained(displacement):
-        return cast(at.param, displacement.dtype)
-    dtype, (correction, _) = working_dtype(displacement), _counted(probes.reading_at(at))
-    return cast(at.param, dtype) - cast(correction, dtype) * cast(displacement, dtype)
-
-
-def _displacement(slow: jax.Array, at: schema.Context) -> jax.Array:
-    if not is_trained(slow):
-        return jnp.zeros_like(slow, at.dtype)
-    dtype = working_dtype(slow)
-    return cast(cast(at.param, dtype) - cast(slow, dtype), at.dtype)
+    lacks_travelled: jax.Array  # 1 until the first update of an earlier release's state
 
 
 @schema.state(
     "lookahead",
     fast_state=schema.INNER,
-    displacement=_SLOW.named("slow_snapshot").encoded(
-        schema.Codec(_slow_weights, _displacement, needs_param=True)
-    ),
+    rounded_snapshot=schema.weights("slow", valid_if="since_sync")
+    .named("slow_snapshot")
+    .encoded(travel.ROUNDED_SNAPSHOT),
+    travelled=schema.BUFFER,
     since_sync=schema.PROGRESS,
-    rounding_count=schema.PROGRESS,
-    probes=schema.PROBES,
+    lacks_snapshot=schema.PROGRESS,
 )
-class CompactLookaheadState(ProbedState):
+class CompactLookaheadState(WrapperState):
     """The state of `lookahead(compact=True)`."""
 
     fast_state: optax.OptState
-    displacement: optax.Params  # the parameters minus the slow weights, unless `since_sync` is 0
+    rounded_snapshot: optax.Params
+    travelled: optax.Updates
     since_sync: jax.Array
-    rounding_count: jax.Array
-    probes: jax.Array
+    lacks_snapshot: jax.Array  # 1 until the first update of an earlier release's state
 
 
 @schema.state("slow momentum", inner_state=schema.INNER, slow_velocity=schema.MOMENT)
@@ -101,64 +167,6 @@ class SlowMomentumState(NamedTuple):
 
 
 _State = LookaheadState | CompactLookaheadState
-_Result = tuple[dict[int, jax.Array], dict[int, Kept], _State]
-
-
-def _snapshots(
-    fast: optax.GradientTransformationExtraArgs,
-    leaves: Leaves,
-    state: LookaheadState,
-    velocities: list[jax.Array | None],
-    now: Window,
-    extra: Mapping[str, object],
-) -> _Result:
-    probed = probes.Probes(state.probes, leaves, state.slow_snapshot, now.period)
-    factor, slow = probed.reading.now, leaves.flatten(state.slow_snapshot)
-    scalars = probed.by_leaf(jnp.stack([factor.gain, factor.applied], 1))
-
-    def step(i: int, u: jax.Array, is_first: jax.Array) -> tuple[jax.Array, Kept]:
-        own = Kept(slow[i], velocities[i])
-        return window.step(u, leaves.params[i], own, now._replace(is_first=is_first), scalars[i])
-
-    new, kept, fast_state = preview.through(
-        fast, state.fast_state, leaves, extra, probed, step, now.is_first
-    )
-    for i in leaves.others():  # A frozen leaf has slow weights too: itself.
-        kept[i] = Kept(map_numeric(now.snapshot, leaves.params[i], slow[i]), velocities[i])
-    return new, kept, state._replace(fast_state=fast_state, probes=probed.stored())
-
-
-def _displacements(
-    fast: optax.GradientTransformationExtraArgs,
-    leaves: Leaves,
-    state: CompactLookaheadState,
-    velocities: list[jax.Array | None],
-    now: Window,
-    extra: Mapping[str, object],
-) -> _Result:
-    probed = probes.Probes(state.probes, leaves, state.displacement, now.period)
-    factor, (correction, total) = probed.reading.now, _counted(probed.reading)
-    scalars = probed.by_leaf(jnp.stack([factor.gain, factor.applied, correction], 1))
-    steps, fast_state = leaves.through(
-        fast, state.fast_state, leaves.unflatten(leaves.params), extra
-    )
-    count, moves = state.rounding_count + 1, leaves.flatten(state.displacement)
-    seeds, new, kept = rounding.seeds("lookahead", count, leaves), {}, {}
-    for i in leaves.trained:
-        own = Kept(moves[i], velocities[i])
-        emitted, kept[i] = window.compact_step(
-            steps[i], leaves.params[i], own, now, scalars[i], seeds[i], leaves.update_dtype(i)
-        )
-        new[i] = probed.passing(i, emitted)
-    for i in leaves.others():
-        still = jax.tree.map(lambda x: now.snapshot(jnp.zeros_like(x), x), moves[i])
-        kept[i] = Kept(still, velocities[i])
-    stored = probed.stored(jnp.where(now.is_first, 0, total) + factor.applied)
-    return new, kept, state._replace(fast_state=fast_state, rounding_count=count, probes=stored)
-
-
-def _displacement_dtype(p: jax.Array) -> DTypeLike:
-    return jnp.bfloat16 if working_dtype(p) == np.float32 else dtype_of(p)
 
 
 def lookahead(
@@ -172,10 +180,11 @@ def lookahead(
 ) -> optax.GradientTransformationExtraArgs:
     """Lookahead around any optimizer, with the slow weights in the optimizer's state.
 
-    Every `sync_period` updates, `slow += slow_step_size·(p - slow)` and then `p = slow`
-    (Zhang et al., 2019, arXiv:1907.08610). Unlike Optax's, it takes plain parameters, so it fits
-    wherever another optimizer does. Evaluate `slow_params(state, params)`. Later stages of a
-    chain may scale its updates: it measures their factor for each leaf, and allows for it.
+    With `d` the sum of the last `sync_period` updates of `fast_optimizer`, a sync takes back
+    `(1 - slow_step_size)·d`. That is `slow += slow_step_size·(p - slow)` and then `p = slow`
+    (Zhang et al., 2019, arXiv:1907.08610). What a later stage does to the updates stays, and so
+    does what you do to the parameters. Unlike Optax's, it takes plain parameters, so it fits
+    wherever another optimizer does. Evaluate `slow_params(state, params)`.
 
     Args:
         fast_optimizer: The optimizer of the fast weights, with its learning rate.
@@ -184,11 +193,10 @@ def lookahead(
         reset_state: Reset the fast optimizer's moments at each sync. Schedules, progress, the
             decay scale and the monitor go on.
         slow_momentum: Nesterov's momentum `μ` on the slow step (DiLoCo; SNOO, arXiv:2510.15830).
-            With `d = p - slow`, a sync does `b = μ·b + d` and `slow += slow_step_size·(μ·b + d)`.
-            It takes as many bytes again as the slow weights, and none if it is None or 0.
-        compact: Store the distance from the slow weights in 2 bytes a parameter, in place of the
-            slow weights themselves. The parameters must then change only through the updates:
-            put any clipping or projection of them inside `fast_optimizer`, as its last stage.
+            A sync does `b = μ·b + d` and `slow += slow_step_size·(μ·b + d)`. It takes as many
+            bytes again as the slow weights, and none if it is None or 0.
+        compact: Store the slow weights as bfloat16, so that the state has 4 bytes a parameter
+            more than that of `fast_optimizer`, instead of 6.
 
     Examples:
         >>> tx = orx.lookahead(optax.sgd(0.1), sync_period=5)
@@ -209,56 +217,57 @@ def lookahead(
     # An array counts even if it is 0, since under jit that cannot be known.
     has_momentum = isinstance(slow_momentum, jax.Array) or bool(slow_momentum)
     fast = optax.with_extra_args_support(fast_optimizer)
+    kind = CompactLookaheadState if compact else LookaheadState
 
     def init(params: optax.Params) -> _State:
-        fast_state, since_sync = fast.init(widen(params)), jnp.zeros((), jnp.int32)
+        fast_state = fast.init(widen(params))
         check_outermost("lookahead", fast_state, params)
         if has_momentum:
-            velocity = zeros(params, _displacement_dtype if compact else working_dtype)
+            velocity = zeros(params, narrow_dtype if compact else working_dtype)
             fast_state = SlowMomentumState(fast_state, velocity)
-        if compact:
-            displacement = zeros(params, _displacement_dtype)
-            return CompactLookaheadState(
-                fast_state,
-                displacement,
-                since_sync,
-                rounding.init_count(),
-                table.init(displacement),
-            )
-        slow = zeros(params, dtype_of)
-        return LookaheadState(fast_state, slow, since_sync, table.init(slow))
+        snapshot = zeros(params, narrow_dtype if compact else dtype_of)
+        since_sync, lacks = (jnp.zeros((), jnp.int32) for _ in range(2))
+        return kind(fast_state, snapshot, zeros(params, narrow_dtype), since_sync, lacks)
 
     def update(
         updates: optax.Updates, state: _State, params: optax.Params = None, **extra_args: object
     ) -> tuple[optax.Updates, _State]:
         checks.has_params("lookahead", params)
-        checks.state_class("lookahead", state, CompactLookaheadState if compact else LookaheadState)
-        leaves = Leaves(updates, params, rows=True)
-        fast_state, velocity = state.fast_state, None
+        checks.state_class("lookahead", state, kind)
+        fast_state, snapshot, travelled, since_sync, lacks = (
+            getattr(state, x) for x in kind._fields
+        )
         if has_momentum != isinstance(fast_state, SlowMomentumState):
             raise TypeError(
                 f"This lookahead's state was made with{'out' * has_momentum} slow_momentum. "
                 "Convert it with carry_over(state, tx.init(params))."
             )
-        if has_momentum:
-            fast_state, velocity = fast_state
-        sync = state.since_sync >= cast(sync_period, jnp.int32) - 1
-        is_first, is_last = xla.stored((state.since_sync == 0, sync))
-        now = Window(is_first, is_last, sync_period, slow_step_size, slow_momentum)
-        state, rest = state._replace(fast_state=fast_state), (leaves.flatten(velocity), now)
-        if isinstance(state, CompactLookaheadState):
-            new, kept, state = _displacements(fast, leaves, state, *rest, extra_args)
-        else:
-            new, kept, state = _snapshots(fast, leaves, state, *rest, extra_args)
-        slow, velocity = (leaves.unflatten([kept[i][k] for i in sorted(kept)]) for k in range(2))
-        fast_state = state.fast_state
+        fast_state, velocity = fast_state if has_momentum else (fast_state, None)
+        leaves = Leaves(updates, params, rows=True)
+        is_last = since_sync >= cast(sync_period, jnp.int32) - 1
+        storage = travel.Storage.at(since_sync, sync_period, lacks, compact)
+        window = xla.stored(
+            _Window(since_sync == 0, is_last, slow_step_size, slow_momentum, storage)
+        )
+        fast_step = functools.partial(leaves.through, fast, fast_state, params, extra_args)
+        (steps, *copies), fast_state = _fast_steps(fast_step, 1 + has_momentum, since_sync)
+        columns = map(leaves.flatten, (snapshot, travelled, velocity))
+        kept, new = [_Kept(*row) for row in zip(*columns, strict=True)], {}
+        for i in leaves.trained:
+            own, p = [copy[i] for copy in copies], leaves.params[i]
+            new[i], kept[i] = _step(steps[i], own, p, kept[i], window, leaves.update_dtype(i))
+        for i in leaves.others():
+            kept[i] = _rest(leaves.params[i], kept[i], window)
+        snapshot, travelled, velocity = (leaves.unflatten([x[k] for x in kept]) for k in range(3))
         if reset_state:
             synced = [p + new[i] if i in new else p for i, p in enumerate(widen(leaves.params))]
-            fast_state = reset_if(sync, fast_state, fast.init(leaves.unflatten(synced)))
-        return leaves.updates(new), state._replace(
-            fast_state=SlowMomentumState(fast_state, velocity) if has_momentum else fast_state,
-            since_sync=jnp.where(sync, 0, state.since_sync + 1),
-            **{"displacement" if compact else "slow_snapshot": slow},
+            fast_state = reset_if(is_last, fast_state, fast.init(leaves.unflatten(synced)))
+        return leaves.updates(new), kind(
+            SlowMomentumState(fast_state, velocity) if has_momentum else fast_state,
+            snapshot,
+            travelled,
+            jnp.where(is_last, 0, since_sync + 1),
+            xla.overwrite(lacks, jnp.zeros_like(lacks), never=since_sync < 0),
         )
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -1,6 +1,6 @@
 """float32 master weights for 16-bit parameters."""
 
-import functools
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,6 @@ import optax
 
 from optax_ranger._core import checks, schema, xla
 from optax_ranger._core.leaves import (
-    DType,
     Leaves,
     cast,
     dtype_of,
@@ -20,79 +19,59 @@ from optax_ranger._core.leaves import (
     working_dtype,
     zeros,
 )
-from optax_ranger._transforms import residuals, rounding
-from optax_ranger._transforms.scaling import handling, probes, table
-from optax_ranger._transforms.scaling.handling import Handling
-from optax_ranger._transforms.scaling.states import ProbedState
+from optax_ranger._state.upgrade import WrapperState
+from optax_ranger._transforms import chain_order, residuals, rounding
 
 
 def _is_narrow(p: object) -> bool:
     return is_trained(p) and working_dtype(p) != dtype_of(p)
 
 
-def _eps(dtype: DType) -> float:
-    return float(jnp.finfo(dtype).eps)  # type: ignore[no-untyped-call]
-
-
 @per_leaf()
-def _current(p: jax.Array, master: jax.Array, tolerance: jax.Array, void: jax.Array) -> jax.Array:
-    """The master weights, but the parameters if `void`, and where something else has moved them."""
+def _current(p: jax.Array, master: jax.Array) -> jax.Array:
+    """Returns the master weights, but the parameters wherever those are not their rounding.
+
+    There the parameters were loaded, pruned or clamped, or no update has been made yet.
+    """
     wide = cast(p, master.dtype)
     if not _is_narrow(p):
         return wide
-    distance = jnp.abs(xla.round_to(master, p.dtype) - wide)
-    return jnp.where(distance <= jnp.where(void, -1, cast(tolerance, master.dtype)), master, wide)
+    return xla.shareable(jnp.where(xla.round_to(master, p.dtype) == wide, master, wide))
 
 
-def _master_weights(master: jax.Array, at: schema.Context) -> jax.Array:
-    p = jnp.asarray(at.param)
-    if not _is_narrow(p):
-        return cast(p, master.dtype)
-    reading = probes.reading_at(at)
-    how = Handling.of(reading)
-    # A state without probes has no note of its longest move, so the largest weight bounds that.
-    bound = 2 * _eps(p.dtype) * jnp.max(jnp.abs(cast(p, master.dtype)), initial=0)
-    return _current(p, master, jnp.where(reading.is_blank, bound, how.tolerance), how.is_hidden)
+def _decode_master(master: jax.Array, at: schema.Context) -> jax.Array:
+    return _current(jnp.asarray(at.param), master)
 
 
 @schema.state(
     "master",
     inner_state=schema.INNER,
-    master_weights=schema.weights("master", valid_if="has_master").encoded(
-        schema.Codec(
-            _master_weights, lambda x, at: cast(x, at.dtype), needs_param=True, stores_weights=True
-        )
+    master_weights=schema.weights("master").encoded(
+        schema.Codec(_decode_master, lambda x, at: cast(x, at.dtype), needs_param=True)
     ),
-    has_master=schema.PROGRESS,
-    probes=schema.PROBES,
 )
-class MasterWeightsState(ProbedState):
-    """The state of `with_master_weights`. Until `has_master`, the parameters stand in."""
+class MasterWeightsState(WrapperState):
+    """The state of `with_master_weights`."""
 
     inner_state: optax.OptState
     master_weights: optax.Params
-    has_master: jax.Array
-    probes: jax.Array
 
 
-def _with_residual(p: jax.Array, residual: jax.Array, void: jax.Array | bool) -> jax.Array:
+def _with_residual(p: jax.Array, residual: jax.Array) -> jax.Array:
     if not _is_narrow(p):
         return p
-    return xla.shareable(cast(p, np.float32) + residuals.decode(p, jnp.where(void, 0, residual)))
+    return xla.shareable(cast(p, np.float32) + residuals.decode(p, residual))
 
 
-def _decode(residual: jax.Array, at: schema.Context) -> jax.Array:
-    p = jnp.asarray(at.param)
-    if not _is_narrow(p):
-        return p
-    return _with_residual(p, residual, Handling.of(probes.reading_at(at)).is_hidden)
+def _decode_residual(residual: jax.Array, at: schema.Context) -> jax.Array:
+    return _with_residual(jnp.asarray(at.param), residual)
 
 
-def _encode(master: jax.Array, at: schema.Context) -> jax.Array:
+def _encode_residual(master: jax.Array, at: schema.Context) -> jax.Array:
     if not _is_narrow(at.param):
         return jnp.zeros_like(master, at.dtype)
     p = cast(at.param, np.float32)
-    return residuals.encode(master - p, p, dtype_of(at.param))
+    return residuals.encode(cast(master, np.float32) - p, p, dtype_of(at.param))
 
 
 @schema.state(
@@ -100,17 +79,15 @@ def _encode(master: jax.Array, at: schema.Context) -> jax.Array:
     inner_state=schema.INNER,
     residual=schema.weights("master")
     .named("master_weights")
-    .encoded(schema.Codec(_decode, _encode, needs_param=True)),
+    .encoded(schema.Codec(_decode_residual, _encode_residual, needs_param=True)),
     rounding_count=schema.PROGRESS,
-    probes=schema.PROBES,
 )
-class CompactMasterWeightsState(ProbedState):
+class CompactMasterWeightsState(WrapperState):
     """The state of `with_master_weights(compact=True)`."""
 
     inner_state: optax.OptState
     residual: optax.Params  # master weight minus parameter, coded by `residuals`
     rounding_count: jax.Array
-    probes: jax.Array
 
 
 _State = MasterWeightsState | CompactMasterWeightsState
@@ -130,42 +107,28 @@ def check_outermost(who: str, inner_state: optax.OptState, params: optax.Params)
         )
 
 
-def _plus(x: jax.Array, u: jax.Array, factor: jax.Array) -> jax.Array:
-    """`x + factor·u`. For a factor of 1 it is compiled, and so rounded, exactly as `x + u` is."""
-    plain = x + cast(u, x.dtype)
-    return jnp.where(factor == 1, plain, x + cast(factor, x.dtype) * (plain - x))
-
-
 @per_leaf()
-def _step(
-    u: jax.Array, p: jax.Array, master: jax.Array, how: Handling
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The update, the master weights, and the longest move."""
+def _step(u: jax.Array, p: jax.Array, master: jax.Array) -> xla.Pair:
+    """Returns the update that takes `p` to the rounded master weights, and those weights."""
+    master += cast(u, master.dtype)
     if not _is_narrow(p):
-        return u, master + cast(u, master.dtype), jnp.zeros(())
-    master = _plus(master, u, how.factor)
-    aim = xla.round_to(master, p.dtype)
-    move, rest = xla.shareable(aim - cast(p, master.dtype)), master - aim
-    lengths = jax.lax.bitcast_convert_type(jnp.atleast_1d(jnp.abs(move)), np.int32)
-    longest = xla.largest_along(lengths, lengths.ndim - 1).max(initial=0)
-    return how.update(move, rest), master, rounding.from_bits(longest)
+        return u, master
+    return xla.round_to(master, p.dtype) - cast(p, master.dtype), master
 
 
 @per_leaf()
-def _compact_step(
-    u: jax.Array, p: jax.Array, residual: jax.Array, seed: jax.Array, how: Handling
-) -> xla.Pair:
+def _compact_step(u: jax.Array, p: jax.Array, residual: jax.Array, seed: jax.Array) -> xla.Pair:
+    """Returns the same update, and the new residual."""
     if not _is_narrow(p):
         return u, residual
     # The small terms are added first, so that steps below float32's last place count too.
-    factor, old = cast(how.factor, np.float32), cast(p, np.float32)
-    carried = residuals.decode(p, jnp.where(how.starts_over, 0, residual))
-    pending = xla.shareable(carried + factor * cast(u, np.float32))
+    old = cast(p, np.float32)
+    pending = xla.shareable(residuals.decode(p, residual) + cast(u, np.float32))
     # Each of the parameter and its residual needs the other's old value, so one must be kept apart.
     new = cast(xla.stored(cast(xla.round_to(old + pending, p.dtype), p.dtype)), np.float32)
     move = xla.shareable(new - old)
     residual = xla.stored(residuals.encode(pending - move, new, p.dtype, seed))
-    return how.update(move, residuals.decode(cast(new, p.dtype), residual)), residual
+    return xla.after(residual, move, seed), residual
 
 
 def with_master_weights(
@@ -175,8 +138,10 @@ def with_master_weights(
 
     Each update does `master += u` and returns `round(master) - p`, which takes the parameters to
     the rounded master weights (Micikevicius et al., 2018, arXiv:1710.03740). A parameter that is
-    loaded, pruned or clamped between updates replaces its master weight. Later stages of a chain
-    may scale the updates: their factor is measured for each leaf, and applied to `u`.
+    loaded, pruned or clamped between updates replaces its master weight.
+
+    A later stage would scale an update that is already rounded, so `tx` must hold every stage that
+    changes updates. A chain that goes on with anything but `smooth_params` raises at `init`.
 
     Args:
         tx: The whole optimizer. It sees float32 gradients and parameters.
@@ -198,67 +163,37 @@ def with_master_weights(
     inner = optax.with_extra_args_support(tx)
 
     def init(params: optax.Params) -> _State:
+        chain_order.check_is_last()
         inner_state = inner.init(widen(params))
         if compact:
             residual = zeros(params, lambda _: np.int16)
-            return CompactMasterWeightsState(
-                inner_state, residual, rounding.init_count(), table.init(residual)
-            )
-        master = zeros(params, working_dtype)
-        return MasterWeightsState(inner_state, master, jnp.zeros((), bool), table.init(master))
+            return CompactMasterWeightsState(inner_state, residual, rounding.init_count())
+        return MasterWeightsState(inner_state, zeros(params, working_dtype))
 
     def update_plain(
-        updates: optax.Updates, state: MasterWeightsState, params: optax.Params, **extra: object
-    ) -> tuple[optax.Updates, MasterWeightsState]:
-        leaves, has_master = Leaves(updates, params, rows=True), jnp.asarray(state.has_master)
-        probed = probes.Probes(state.probes, leaves, state.master_weights, handling.MEMORY)
-        how = handling.by_leaf(probed)
-        master, new, errors = leaves.flatten(state.master_weights), {}, []
-        for i in leaves.others():
-            master[i] = map_numeric(
-                lambda p, x: _current(p, x, jnp.zeros(()), ~has_master), leaves.params[i], master[i]
-            )
-        for i in leaves.trained:
-            void = how[i].starts_over | ~has_master
-            master[i] = _current(leaves.params[i], master[i], how[i].tolerance, void)
+        leaves: Leaves, state: MasterWeightsState, extra: Mapping[str, object]
+    ) -> tuple[optax.Updates, _State]:
+        stored = zip(leaves.params, leaves.flatten(state.master_weights), strict=True)
+        master, new = [map_numeric(_current, p, x) for p, x in stored], {}
         steps, inner_state = leaves.through(
-            inner, probed.tell(state.inner_state), leaves.unflatten(master), extra
+            inner, state.inner_state, leaves.unflatten(master), extra
         )
         for i in leaves.trained:
-            u, master[i], longest = _step(steps[i], leaves.params[i], master[i], how[i])
-            errors.append(_eps(leaves.update_dtype(i)) * probed.largest(longest))
-            new[i] = probed.passing(i, u, errors[-1])
-        return leaves.updates(new), MasterWeightsState(
-            inner_state, leaves.unflatten(master), jnp.ones_like(has_master), probed.stored(errors)
-        )
+            new[i], master[i] = _step(steps[i], leaves.params[i], master[i])
+        return leaves.updates(new), MasterWeightsState(inner_state, leaves.unflatten(master))
 
     def update_compact(
-        updates: optax.Updates,
-        state: CompactMasterWeightsState,
-        params: optax.Params,
-        **extra: object,
-    ) -> tuple[optax.Updates, CompactMasterWeightsState]:
-        leaves = Leaves(updates, params, rows=True)
-        probed = probes.Probes(state.probes, leaves, state.residual, handling.MEMORY)
-        how = handling.by_leaf(probed)
+        leaves: Leaves, state: CompactMasterWeightsState, extra: Mapping[str, object]
+    ) -> tuple[optax.Updates, _State]:
         count, residual, new = state.rounding_count + 1, leaves.flatten(state.residual), {}
-        seen = [
-            map_numeric(
-                functools.partial(_with_residual, void=i in how and how[i].starts_over), p, x
-            )
-            for i, (p, x) in enumerate(zip(leaves.params, residual, strict=True))
-        ]
-        steps, inner_state = leaves.through(
-            inner, probed.tell(state.inner_state), leaves.unflatten(seen), extra
-        )
+        stored = zip(leaves.params, residual, strict=True)
+        master = leaves.unflatten([map_numeric(_with_residual, p, x) for p, x in stored])
+        steps, inner_state = leaves.through(inner, state.inner_state, master, extra)
         seeds = rounding.seeds("master", count, leaves)
         for i in leaves.trained:
-            u, residual[i] = _compact_step(
-                steps[i], leaves.params[i], residual[i], seeds[i], how[i]
-            )
-            new[i] = probed.passing(i, u)
+            new[i], residual[i] = _compact_step(steps[i], leaves.params[i], residual[i], seeds[i])
         return leaves.updates(new), CompactMasterWeightsState(
-            inner_state, leaves.unflatten(residual), count, probed.stored()
+            inner_state, leaves.unflatten(residual), count
         )
 
     def update(
@@ -267,8 +202,9 @@ def with_master_weights(
         checks.has_params("with_master_weights", params)
         expected = CompactMasterWeightsState if compact else MasterWeightsState
         checks.state_class("with_master_weights", state, expected)
+        leaves = Leaves(updates, params, rows=True)
         if isinstance(state, CompactMasterWeightsState):
-            return update_compact(updates, state, params, **extra_args)
-        return update_plain(updates, state, params, **extra_args)
+            return update_compact(leaves, state, extra_args)
+        return update_plain(leaves, state, extra_args)
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -62,7 +62,7 @@ def _encode(x: jax.Array, at: schema.Context) -> jax.Array:
     inner_state=schema.INNER,
     lead=schema.MOMENT,
     earlier_average=schema.weights("slow", valid_if="x_share").encoded(
-        schema.Codec(_decode, _encode, needs_param=True, stores_weights=True)
+        schema.Codec(_decode, _encode, needs_param=True)
     ),
     x_share=schema.PROGRESS,
     z_share=schema.PROGRESS,

@@ -138,12 +138,12 @@ def scale_by_radam(
         decayed = moments.decayed_leaves(weight_decay, mask, updates, params)
         count = optax.safe_increment(state.count)
         decay = moments.decay_at(weight_decay, state.weight_decay_count)
-        c_for = xla.merge_small_kernels(coefficients(count, decay))
+        c = xla.stored(coefficients(count, decay))
         store, directions = storage.Store(state, leaves, compact, b1, b2), {}
         for i in leaves.trained:
             g, p = leaves.gradients[i], leaves.params[i] if decayed[i] else None
             directions[i], store.stored[i] = _step(
-                g, store.stored[i], p, c_for(g), store.source, store.targets[i]
+                g, store.stored[i], p, c, store.source, store.targets[i]
             )
         return leaves.updates(directions), state._replace(
             count=count,

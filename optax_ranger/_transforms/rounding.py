@@ -89,9 +89,33 @@ def sign_bit(x: jax.Array) -> jax.Array:
     return bits_of(x) & np.uint32(0x80000000)
 
 
-def stochastic_bfloat16(x: jax.Array, seed: jax.Array) -> jax.Array:
-    """The float32 `x` as bfloat16, rounded without bias."""
-    return xla.upper_half((magnitude_bits(x) + noise(seed, x)[0]) | sign_bit(x))
+def leading_power(x: jax.Array) -> jax.Array:
+    """The largest power of two up to `|x|`, for a float32 `x`. It has no slope."""
+    return from_bits(jax.lax.bitcast_convert_type(x, np.uint32) & 0x7F800000)
+
+
+@jax.custom_jvp
+def to_bfloat16(x: jax.Array, noise: jax.Array) -> jax.Array:
+    """The float32 `x` as bfloat16, once `noise` is added to the 16 bits that it drops."""
+    return xla.upper_half(jax.lax.bitcast_convert_type(x, np.uint32) + noise)
+
+
+@to_bfloat16.defjvp
+def _as_a_cast(primals: xla.Pair, tangents: xla.Pair) -> xla.Pair:
+    return to_bfloat16(*primals), tangents[0].astype(jnp.bfloat16)
+
+
+def range_of_bfloat16(x: jax.Array) -> xla.Pair:
+    """The lowest and the highest float32 that round to the bfloat16 `x`, leaving out ties."""
+    wide, inside = x.astype(np.float32), np.uint32(HALF - 1)
+    size, sign = magnitude_bits(wide), sign_bit(wide)
+    ends = [from_bits(x | sign) for x in (size - jnp.minimum(size, inside), size + inside)]
+    return jnp.minimum(*ends), jnp.maximum(*ends)
+
+
+def even_noise(n: jax.Array) -> jax.Array:
+    """The `n`th of a sequence of numbers below 2¹⁶, any run of which is spread evenly."""
+    return n.astype(np.uint32) * np.uint32(_GOLDEN) >> 16
 
 
 def stochastic_floor(x: jax.Array, seed: jax.Array) -> jax.Array:

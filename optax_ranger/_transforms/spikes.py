@@ -1,16 +1,27 @@
 """Skipping the updates whose gradient or loss is far above the recent level."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ranger._core import checks, schema
+from optax_ranger._core import checks, rewrite, schema
 from optax_ranger._core.leaves import Leaves, cast, is_trained
+from optax_ranger._core.trees import Leaf
+from optax_ranger._state.upgrade import with_integer_flags
 from optax_ranger._transforms import global_norm
 
 _LEAST_DEVIATION = 1 / 20  # as a share of the mean's magnitude
+
+
+class _SpikeFields(NamedTuple):
+    inner_state: optax.OptState
+    recent: jax.Array
+    filled: jax.Array
+    spikes_in_a_row: jax.Array
+    skipped_in_a_row: jax.Array  # also counts the gradients that are not finite
+    skipped: jax.Array
 
 
 @schema.state(
@@ -22,19 +33,18 @@ _LEAST_DEVIATION = 1 / 20  # as a share of the mean's magnitude
     skipped_in_a_row=schema.DIAGNOSTIC,
     skipped=schema.DIAGNOSTIC,
 )
-class SkipSpikesState(NamedTuple):
+class SkipSpikesState(_SpikeFields):
     """The state of `skip_spikes`.
 
     The two rows of `recent` are the last accepted gradient norms and losses, oldest first, and
-    `filled` says which of their places hold a value.
+    `filled` is 1 in the places that hold a value.
     """
 
-    inner_state: optax.OptState
-    recent: jax.Array
-    filled: jax.Array
-    spikes_in_a_row: jax.Array
-    skipped_in_a_row: jax.Array  # also counts the gradients that are not finite
-    skipped: jax.Array
+    __slots__ = ()
+
+    def __new__(cls, *fields: Leaf, **named: Leaf) -> Self:
+        state: Self = with_integer_flags(super().__new__(cls, *fields, **named))
+        return state
 
 
 def _is_spike(x: jax.Array, state: SkipSpikesState, sigmas: jax.Array) -> jax.Array:
@@ -42,7 +52,7 @@ def _is_spike(x: jax.Array, state: SkipSpikesState, sigmas: jax.Array) -> jax.Ar
     count = cast(state.filled.sum(1, dtype=jnp.int32), jnp.float32)
 
     def mean_of(values: jax.Array) -> jax.Array:
-        return jnp.where(state.filled, values, 0).sum(1) / jnp.maximum(count, 1)
+        return jnp.where(state.filled != 0, values, 0).sum(1) / jnp.maximum(count, 1)
 
     mean = mean_of(state.recent)
     deviation = jnp.sqrt(mean_of(jnp.square(state.recent - mean[:, None])))
@@ -101,8 +111,6 @@ def skip_spikes(
         >>> print(f"{w:.1f}", orx.diagnostics(state)["skipped"])
         -0.3 2
     """
-    from optax_ranger._core import rewrite
-
     checks.transformation("tx", tx)
     if isinstance(window, jax.Array):
         raise checks.static_args_error("window", window)
@@ -115,7 +123,7 @@ def skip_spikes(
         return SkipSpikesState(
             inner_state=inner.init(params),
             recent=jnp.zeros((2, window), jnp.float32),
-            filled=jnp.zeros((2, window), bool),
+            filled=jnp.zeros((2, window), jnp.int32),
             spikes_in_a_row=jnp.zeros((), jnp.int32),
             skipped_in_a_row=jnp.zeros((), jnp.int32),
             skipped=jnp.zeros((), jnp.int32),
@@ -152,10 +160,11 @@ def skip_spikes(
         in_a_row = jnp.where(
             finite, optax.safe_increment(state.spikes_in_a_row), state.spikes_in_a_row
         )
+        filled = _appended(jnp.where(new_level, 0, state.filled), cast(given, jnp.int32))
         return jax.tree.map(applied, steps), SkipSpikesState(
             inner_state=inner_state,
             recent=jnp.where(accept, _appended(state.recent, observed), state.recent),
-            filled=jnp.where(accept, _appended(state.filled & ~new_level, given), state.filled),
+            filled=jnp.where(accept, filled, state.filled),
             spikes_in_a_row=jnp.where(accept, 0, in_a_row),
             skipped_in_a_row=jnp.where(accept, 0, optax.safe_increment(state.skipped_in_a_row)),
             skipped=jnp.where(accept, state.skipped, optax.safe_increment(state.skipped)),

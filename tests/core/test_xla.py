@@ -50,10 +50,9 @@ USES = {
     "upper_half": lambda f, x, y: f(jax.lax.bitcast_convert_type(x, np.uint32)),
     "stored": lambda f, x, y: f((x, y[0, 0])),
     "unstack": lambda f, x, y: f(x[:3]),
-    "after": lambda f, x, y: f(y[0], x),
+    "after": lambda f, x, y: f(y, x, jnp.sum(x > 0, dtype=np.uint32)),
+    "on_cpu": lambda f, x, y: f(x + y, otherwise=y + x),
     "shareable": lambda f, x, y: f(x),
-    "largest_along": lambda f, x, y: f(jnp.abs(1000 * x).astype(np.int32), 0),
-    "computed_once": lambda f, x, y: f(x[0], y[0] > 0),
 }
 
 
@@ -125,7 +124,6 @@ def temporary_memory(tx, params=X):
     return compiled_step(tx, params).memory_analysis().temp_size_in_bytes
 
 
-MASTER = orx.with_master_weights(optax.sgd(0.1))
 COMPACT_MASTER = orx.with_master_weights(optax.sgd(0.1), compact=True)
 
 
@@ -151,9 +149,9 @@ def kernels(tx):
         ("_second_if_needed", sums_in_every_step, orx.lamb(0.1)),
         ("divide_by_root", temporary_memory, orx.ranger(0.1, compact=True)),
         ("write_in_turn", temporary_memory, orx.radam(0.1, compact=True)),
-        ("after", temporary_memory, orx.ranger(0.1)),
+        ("after", lambda tx: temporary_memory(tx, X.astype(jnp.bfloat16)), COMPACT_MASTER),
+        ("on_cpu", temporary_memory, orx.ranger(0.1)),
         ("shareable", temporary_memory, orx.ranger(0.1)),
-        ("largest_along", lambda tx: temporary_memory(tx, X.astype(jnp.bfloat16)), MASTER),
         *(
             pytest.param(
                 name,

@@ -143,6 +143,23 @@ def lookahead(make_fast, sync_period=6, slow_step_size=0.5, reset_state=False, s
     return step
 
 
+def taking_back(steps, params, sync_period, slow_step_size, slow_momentum, rounded=wide):
+    """Lookahead's definition, beside other stages and edits: a sync takes back a share of the steps.
+
+    Yields each update, the sum of the window's steps, and the snapshot. `params` are those that
+    each update was given, and `rounded` is how the snapshot is stored.
+    """
+    b = 0
+    for t, (u, p) in enumerate(zip(wide(steps), wide(params), strict=True)):
+        if t % sync_period == 0:
+            snapshot, d = wide(rounded(p)), 0
+        d = np.where(p == snapshot, 0, d) + u
+        if (t + 1) % sync_period == 0:
+            b = slow_momentum * b + d
+            u = u - d + slow_step_size * (slow_momentum * b + d)
+        yield u, d, snapshot
+
+
 def ranger(
     learning_rate, sync_period=6, slow_step_size=0.5, slow_momentum=0, centralize=False, **options
 ):
@@ -165,20 +182,17 @@ def primal_averaging(inner, mu_x, mu_y):
 
 
 def with_master_weights(inner):
-    master, slack = None, 0
+    master = None
 
     def rounded(x, like):
         return wide(np.asarray(x).astype(like.dtype))
 
     def step(g, p):
-        nonlocal master, slack
+        nonlocal master
         master = wide(p) if master is None else master
-        # A parameter that is further off than a rounded update can leave it has been replaced.
-        master = np.where(np.abs(rounded(master, p) - wide(p)) <= slack, master, wide(p))
+        master = np.where(rounded(master, p) == wide(p), master, wide(p))
         master = master + inner(g, master)
-        update = rounded(master, p) - wide(p)
-        slack = float(ml_dtypes.finfo(p.dtype).eps) * np.abs(update).max(initial=0)
-        return update
+        return rounded(master, p) - wide(p)
 
     return step
 

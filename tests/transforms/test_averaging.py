@@ -11,9 +11,8 @@ import pytest
 from flax import serialization
 
 import optax_ranger as orx
-from tests.transforms import formulas, helpers
+from tests.transforms import formulas, helpers, problem
 from tests.transforms.helpers import assert_close, normal, ones, run
-from tests.transforms.scaling import problem
 
 P, G = {"w": normal((3, 2))}, {"w": normal((9, 3, 2), seed=1)}
 nesterov = functools.partial(orx.lookahead, sync_period=3, slow_step_size=0.8, slow_momentum=0.5)

@@ -14,10 +14,9 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import optax_ranger as orx
-from tests.transforms import formulas, helpers
+from tests.transforms import formulas, helpers, problem
 from tests.transforms.helpers import assert_close, normal, ones
-from tests.transforms.scaling import problem
-from tests.transforms.scaling.problem import FACTORS, RATE, SCALE_LEAVES, assert_same_training
+from tests.transforms.problem import FACTORS, RATE, SCALE_LEAVES, assert_same_training
 
 compact = functools.partial(orx.lookahead, compact=True)
 WRAPPERS = {

@@ -1,0 +1,188 @@
+"""What has changed in the optimizers' states since release 0.3, and how a stored leaf is converted.
+
+A lookahead has gained an array. It follows from the parameters, which a stored state need not
+include, so the migration only sets a flag, and the next update works the array out.
+
+`recipes` needs only the paths and dtypes of the leaves, so it serves a checkpoint that has not been
+read yet as well as a tree in memory.
+"""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_ranger._core import trees
+from optax_ranger._core.leaves import DType, cast, is_trained, narrow_dtype, working_dtype
+from optax_ranger._core.trees import Leaf, Path
+
+# Release 0.3 kept `probes`, a table with a row for each parameter. These are its width, and the
+# columns with a digest of the path and with what it knew of the later stages' factor.
+PROBE_COLUMNS = 37
+_DIGEST, _FACTOR, _PEAK, _IS_GUESS = slice(0, 2), 30, 31, 33
+
+
+def _gain(probes: Leaf, parameter: Path) -> jax.Array:
+    """Returns the reciprocal of the factor by which later stages scaled a parameter's updates.
+
+    Release 0.3 stored distances as the parameters had moved, and today's are sums of updates before
+    any later stage. A factor that was in doubt counts as large, so that no sync overshoots.
+    """
+    digest = hashlib.blake2s("/".join(parameter).encode(), digest_size=6).digest()
+    name = np.array([int.from_bytes(digest[:3]), int.from_bytes(digest[3:])], probes.dtype)
+    row = jnp.where((probes[..., _DIGEST] == name).all(-1, keepdims=True), probes, 0).sum(-2)
+    factor = jnp.where(row[..., _FACTOR] == 0, 1, row[..., _FACTOR])
+    size = jnp.where(row[..., _IS_GUESS] != 0, 1, jnp.abs(factor))
+    return jnp.sign(factor) / jnp.maximum(size, row[..., _PEAK])
+
+
+def _scaled(x: Leaf, gain: jax.Array) -> Leaf:
+    return cast(x, working_dtype(x)) * cast(gain, working_dtype(x)) if is_trained(x) else x
+
+
+class Change(NamedTuple):
+    """A field of today's class, and the stored field that it is made from, leaf by leaf."""
+
+    new: str
+    old: str
+    convert: Callable[[Leaf, jax.Array], Leaf] = lambda x, gain: x
+    dtype: Callable[[Leaf], DType] = lambda x: np.dtype(x.dtype)
+    below: Path = ()  # the part of the field that changes
+
+
+def _flag(new: str, old: str) -> Change:
+    return Change(new, old, lambda x, _: x != 0, lambda _: np.dtype(np.int32))
+
+
+class Layout(NamedTuple):
+    """A state class as releases up to 0.3 stored it.
+
+    Attributes:
+        fields: In their order. Releases up to 0.2 had no `probes`.
+        marker: A field of one array, which every such state has.
+        telltale: The field by which it is told from the user's data if its class is not known.
+    """
+
+    name: str
+    fields: tuple[str, ...]
+    marker: str
+    telltale: str
+    changes: tuple[Change, ...] = ()
+    dropped: tuple[str, ...] = ()
+
+
+_VELOCITY = Change("fast_state", "fast_state", _scaled, below=("slow_velocity",))
+WRAPPERS = (
+    Layout(
+        "LookaheadState",
+        ("fast_state", "slow_snapshot", "since_sync", "probes"),
+        "since_sync",
+        "slow_snapshot",
+        changes=(
+            _VELOCITY,
+            Change(
+                "travelled",
+                "slow_snapshot",
+                lambda x, gain: _scaled(jnp.ones_like(x), gain),
+                narrow_dtype,
+            ),
+            _flag("lacks_travelled", "since_sync"),
+        ),
+        dropped=("probes",),
+    ),
+    Layout(
+        "CompactLookaheadState",
+        ("fast_state", "displacement", "since_sync", "rounding_count", "probes"),
+        "rounding_count",
+        "displacement",
+        changes=(
+            _VELOCITY,
+            Change("rounded_snapshot", "displacement"),
+            Change("travelled", "displacement", _scaled),
+            _flag("lacks_snapshot", "since_sync"),
+        ),
+        dropped=("displacement", "rounding_count", "probes"),
+    ),
+    Layout(
+        "MasterWeightsState",
+        ("inner_state", "master_weights", "has_master", "probes"),
+        "has_master",
+        "master_weights",
+        dropped=("has_master", "probes"),
+    ),
+    Layout(
+        "CompactMasterWeightsState",
+        ("inner_state", "residual", "rounding_count", "probes"),
+        "probes",
+        "residual",
+        dropped=("probes",),
+    ),
+)
+# Fields that were bools and are integers, each with an integer field that stands beside it.
+FLAGS = {"stall_just_decayed": "decay_count", "reset_pending": "decay_count", "filled": "skipped"}
+
+
+class Recipe(NamedTuple):
+    """How one of today's leaves is made from stored ones."""
+
+    change: Change
+    source: Path
+    probes: Path | None = None
+    parameter: Path = ()
+
+    def make(self, stored: Mapping[Path, Leaf]) -> Leaf:
+        """Returns the new leaf, which is a NumPy array unless its source is JAX's."""
+        source = stored[self.source]
+        gain = _gain(stored[self.probes], self.parameter) if self.probes else jnp.ones(())
+        # A sweep has one gain for each member.
+        gain = gain.reshape(gain.shape + (1,) * (source.ndim - gain.ndim))
+        made = self.change.convert(source, gain).astype(self.change.dtype(source))
+        return made if isinstance(source, jax.Array) else np.asarray(made)
+
+
+def layout_of(fields: set[str], class_name: str | None = None) -> Layout | None:
+    """Returns the layout of a node with these fields, if it is an earlier release's wrapper."""
+    for layout in WRAPPERS:
+        is_ours = class_name == layout.name or layout.telltale in fields
+        if is_ours and layout.marker in fields and fields <= set(layout.fields):
+            return layout
+    return None
+
+
+def of_wrapper(layout: Layout, root: Path, below: list[Path]) -> dict[Path, Recipe | None]:
+    """Returns the `recipes` of the wrapper at `root`, whose leaves are at the paths `below` it."""
+    found: dict[Path, Recipe | None] = {root + x: None for x in below if x[0] in layout.dropped}
+    probes = (*root, "probes") if ("probes",) in below else None
+    for change in layout.changes:
+        start = (change.old, *change.below)
+        for path in (path for path in below if trees.is_within(path, start)):
+            recipe = Recipe(change, root + path, probes, path[len(start) :])
+            found[(*root, change.new, *path[1:])] = recipe
+    return found
+
+
+def of_flags(dtypes: Mapping[Path, str]) -> dict[Path, Recipe]:
+    """Returns the recipes for the flags that are still bools."""
+    return {
+        path: Recipe(_flag(path[-1], path[-1]), path)
+        for path, dtype in dtypes.items()
+        if dtype == "bool" and path and path[-1] in FLAGS
+        if dtypes.get((*path[:-1], FLAGS[path[-1]])) == "int32"
+    }
+
+
+def recipes(dtypes: Mapping[Path, str], classes: Mapping[Path, str]) -> dict[Path, Recipe | None]:
+    """Returns a recipe for each leaf that is new or changed, and None for each that is gone.
+
+    `dtypes` names every stored leaf's dtype, and `classes` names the classes of the nodes.
+    """
+    found: dict[Path, Recipe | None] = {**of_flags(dtypes)}
+    markers = {layout.marker for layout in WRAPPERS}
+    for root in {path[:-1] for path in dtypes if path and path[-1] in markers}:
+        below = [path[len(root) :] for path in dtypes if trees.is_within(path, root)]
+        if layout := layout_of({path[0] for path in below}, classes.get(root)):
+            found |= of_wrapper(layout, root, below)
+    return found

@@ -1,0 +1,203 @@
+"""Opening what earlier releases stored by pickle, `flax.serialization` or plain Orbax."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+
+import jax
+import numpy as np
+
+from optax_ranger._core import flax_states, trees
+from optax_ranger._core.trees import Leaf, Path, PyTree
+from optax_ranger._state import migration
+from optax_ranger._state.loaded import LoadedDict
+from optax_ranger._state.migration import Layout
+
+_State = TypeVar("_State")
+_BOOL = np.dtype(bool)
+_FLAG_NAMES = {*migration.FLAGS, *migration.FLAGS.values()}
+
+
+def _map_leaves(f: Callable[[Path, Leaf], Leaf], tree: PyTree) -> PyTree:
+    leaves = [f(path, leaf) for path, leaf in trees.leaves_with_paths(tree)]
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+
+def _upgraded_fields(fields: Mapping[str, PyTree], class_name: str | None) -> dict[str, PyTree]:
+    """Returns a wrapper's fields as today's class has them."""
+    fields = dict(fields)
+    layout = migration.layout_of(set(fields), class_name)
+    if layout is None:
+        return fields
+    stored = dict(trees.leaves_with_paths(fields))
+    recipes = migration.of_wrapper(layout, (), list(stored))
+
+    def made(change: migration.Change) -> PyTree:
+        def leaf(rest: Path, old: Leaf) -> Leaf:
+            recipe = recipes.get((change.new, *rest))
+            return recipe.make(stored) if recipe else old
+
+        return _map_leaves(leaf, fields[change.old])
+
+    new = {change.new: made(change) for change in layout.changes if change.old in fields}
+    return {name: x for name, x in fields.items() if name not in layout.dropped} | new
+
+
+@dataclass_transform(frozen_default=True)
+class WrapperState:
+    """The base of the states of lookahead and master weights: a frozen dataclass and a pytree.
+
+    Their fields have changed. Neither pickle nor Flax lets a NamedTuple convert what was stored.
+    """
+
+    _fields: ClassVar[tuple[str, ...]]
+    _earlier: ClassVar[Layout]
+
+    def __init_subclass__(cls) -> None:
+        cls._fields = tuple(cls.__annotations__)
+        cls._earlier = next(x for x in migration.WRAPPERS if x.name == cls.__name__)
+        jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
+        flax_states.register(cls, _to_state_dict, _from_state_dict)
+
+    def __new__(cls, *values: Any, **fields: Any) -> Self:
+        state = super().__new__(cls)
+        if len(values) == len(cls._earlier.fields) - 1:  # Pickle opens 0.2's NamedTuples like this.
+            state.__setstate__(dict(zip(cls._earlier.fields, values, strict=False)))
+        return state
+
+    def __setstate__(self, fields: Mapping[str, PyTree]) -> None:
+        vars(self).update(_upgraded_fields(fields, type(self).__name__))
+
+    def _replace(self, **fields: object) -> Self:
+        return type(self)(**vars(self) | fields)
+
+
+def _to_state_dict(state: WrapperState) -> dict[str, Any]:
+    from flax import serialization
+
+    return {name: serialization.to_state_dict(getattr(state, name)) for name in state._fields}
+
+
+def _from_state_dict(target: WrapperState, saved: dict[str, Any]) -> WrapperState:
+    from flax import serialization
+
+    kind = type(target)
+    saved = _upgraded_fields(saved, kind.__name__)
+    if unknown := set(saved) - set(kind._fields):
+        raise ValueError(f"{kind.__name__} has none of the saved fields {sorted(unknown)}.")
+    return kind(**serialization.from_state_dict(vars(target), saved))
+
+
+def with_integer_flags(state: PyTree) -> PyTree:
+    """Returns the NamedTuple `state`, with integers in place of an earlier release's bool arrays.
+
+    A class calls this as it is built, which is how pickle and Flax open it. A tree of bools that
+    was mapped from a state has no integer beside its flags, and stays as it is.
+    """
+    for name, count in migration.FLAGS.items():
+        flag: Leaf = getattr(state, name, None)
+        is_bool = getattr(flag, "dtype", None) is _BOOL and hasattr(flag, "astype")
+        if is_bool and getattr(getattr(state, count), "dtype", None) == np.int32:
+            state = state._replace(**{name: flag.astype(np.int32)})
+    return state
+
+
+def _with_fields(node: Mapping[str, PyTree], fields: Mapping[str, PyTree]) -> PyTree:
+    if isinstance(node, LoadedDict):
+        return LoadedDict(fields.items(), node.origin)
+    return type(node)(fields)  # type: ignore[call-arg]
+
+
+def _is_earlier(node: object) -> bool:
+    return isinstance(node, Mapping) and migration.layout_of(set(node)) is not None
+
+
+def _upgraded_wrappers(state: PyTree) -> PyTree:
+    def upgraded(node: PyTree) -> PyTree:
+        if not _is_earlier(node):
+            return node
+        fields = _upgraded_fields(node, None)
+        return _with_fields(node, {name: _upgraded_wrappers(x) for name, x in fields.items()})
+
+    if not any(map(_is_earlier, jax.tree.leaves(state, _is_earlier))):
+        return state
+    return jax.tree.map(upgraded, state, is_leaf=_is_earlier)
+
+
+def without_classes(state: PyTree) -> PyTree:
+    """Returns `state`, in which mappings that stand for an earlier release's stages are today's."""
+    state = _upgraded_wrappers(state)
+    stored = dict(trees.leaves_with_paths(state))
+    flags = {path: x for path, x in stored.items() if not set(path[-1:]).isdisjoint(_FLAG_NAMES)}
+    recipes = migration.of_flags({path: str(getattr(x, "dtype", "")) for path, x in flags.items()})
+    if not recipes:
+        return state
+    return _map_leaves(lambda path, x: recipes[path].make(stored) if path in recipes else x, state)
+
+
+def _earlier_layout(node: object) -> Layout | None:
+    """Returns the earlier layout of a wrapper's state. An `nnx.State` has mappings for classes."""
+    if isinstance(node, WrapperState):
+        return node._earlier
+    kinds = WrapperState.__subclasses__() if isinstance(node, Mapping) else ()
+    return next((x._earlier for x in kinds if set(x._fields) == set(node)), None)  # type: ignore[call-overload]
+
+
+def _earlier_template(like: PyTree, has_probes: bool) -> PyTree:
+    """Returns `like` with the fields that release 0.3 stored, or without probes an earlier one."""
+
+    def earlier(node: PyTree) -> PyTree:
+        layout = _earlier_layout(node)
+        if layout is None:
+            return node
+        now = node if isinstance(node, Mapping) else vars(node)
+        now = {name: _earlier_template(x, has_probes) for name, x in now.items()}
+        weights = now.get(layout.telltale, now.get("travelled"))
+        # A count has the leading axes of a sweep, and no others.
+        axes = min((np.shape(x) for x in jax.tree.leaves(now)), key=len, default=())
+        rows = len(jax.tree.leaves(weights)) or 1
+        gone = {
+            layout.telltale: weights,
+            "rounding_count": np.zeros(axes, np.uint32),
+            "has_master": np.zeros(axes, bool),
+            "probes": np.zeros((*axes, rows, migration.PROBE_COLUMNS), np.float32),
+        }
+        return {name: (gone | now)[name] for name in layout.fields[: None if has_probes else -1]}
+
+    return jax.tree.map(earlier, like, is_leaf=lambda node: _earlier_layout(node) is not None)
+
+
+def restore_without_probes(restore: Callable[[PyTree], PyTree], like: _State) -> _State:
+    """Restores a state that any release saved with plain Orbax.
+
+    The states of lookahead and master weights have other fields than they had up to release 0.3,
+    and Orbax refuses a template whose fields differ. So this calls `restore` with each release's
+    template until one fits, and converts the result. `Run` and `load` need no such call. Nor do
+    pickle and `flax.serialization`, unless they were given an `nnx.State` or plain dicts, which no
+    longer have the optimizer's classes.
+
+    Args:
+        restore: Your own call that restores the state, as a function of the template.
+        like: A fresh state, or its shapes.
+
+    Examples:
+        >>> import orbax.checkpoint as ocp
+        >>> def resume(manager, step, state):
+        ...     def restore(like):
+        ...         return manager.restore(step, args=ocp.args.StandardRestore(like))
+        ...
+        ...     return orx.restore_without_probes(restore, state)
+    """
+    errors = []
+    for template in (like, _earlier_template(like, True), _earlier_template(like, False)):
+        try:
+            stored = restore(template)
+            break
+        except (ValueError, KeyError) as error:
+            errors.append(error)
+    else:
+        errors[0].add_note(f"Nor does it fit the template of release 0.3: {errors[1]}")
+        raise errors[0]
+    found = dict(trees.leaves_with_paths(without_classes(stored)))
+    restored: _State = _map_leaves(lambda path, _: found[path], like)
+    return restored

@@ -1,0 +1,94 @@
+"""Refusing a chain that goes on after `with_master_weights`.
+
+`optax.chain` tells a stage nothing of its place, and a later stage leaves no trace that an earlier
+one could read. So this looks at the calling frames for the `init` of a chain. It only ever raises.
+tests/transforms/test_chain_order.py fails if Optax renames the variables that it reads.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
+from typing import NamedTuple
+
+import jax
+import optax
+
+from optax_ranger._core import schema
+
+_Init = Callable[[optax.Params], optax.OptState]
+_EMPTY = optax.identity()
+_CHAIN = optax.chain(_EMPTY).init.__code__
+_NAMED_CHAIN = optax.named_chain(("", _EMPTY)).init.__code__
+
+
+class _Chain(NamedTuple):
+    """A chain whose `init` is under way."""
+
+    inits: list[_Init]
+    names: list[str] | None  # None unless it is a `named_chain`
+    position: int  # of the stage that is being initialized
+    params: optax.Params
+
+
+def _calling_chains(frame: FrameType) -> Iterator[_Chain]:
+    """Yields the chains whose `init` has led to `frame`, from the innermost."""
+    while caller := frame.f_back:
+        if caller.f_code is _CHAIN:  # `frame` is then its generator expression.
+            inits = list(caller.f_locals["init_fns"])
+            yield _Chain(inits, None, inits.index(frame.f_locals["fn"]), caller.f_locals["params"])
+        elif caller.f_code is _NAMED_CHAIN:
+            stages = dict(caller.f_locals["transforms"])
+            inits, names = [tx.init for tx in stages.values()], list(stages)
+            position = names.index(caller.f_locals["name"])
+            yield _Chain(inits, names, position, caller.f_locals["params"])
+        frame = caller
+
+
+def _only_smooths(state: optax.OptState) -> bool:
+    """Returns whether this is the state of `smooth_params`, perhaps masked or injected."""
+    if schema.has_role(state, "masked") or schema.has_role(state, "hyperparams"):
+        return _only_smooths(state.inner_state)
+    if type(state) is tuple or isinstance(state, Mapping):
+        members = state.values() if isinstance(state, Mapping) else state
+        return bool(members) and all(map(_only_smooths, members))
+    return schema.has_role(state, "smoothing")
+
+
+def _message(chain: _Chain, later: list[int]) -> str:
+    def written(positions: range, own: str) -> list[str]:
+        stages = [own if i == chain.position else f"stage_{i + 1}" for i in positions]
+        if chain.names is None:
+            return stages
+        return [f"({chain.names[i]!r}, {x})" for i, x in zip(positions, stages, strict=True)]
+
+    kind = "optax.chain" if chain.names is None else "optax.named_chain"
+    everything, inside = range(len(chain.inits)), range(later[-1] + 1)
+    given = ", ".join(written(everything, "with_master_weights(tx)"))
+    mended = f"with_master_weights({kind}({', '.join(written(inside, 'tx'))}))"
+    if smoothing := [f"stage_{i + 1}" for i in everything[len(inside) :]]:
+        mended = f"optax.chain({', '.join([mended, *smoothing])})"
+    return (
+        "with_master_weights must wrap every stage that changes updates. Its own updates are "
+        "already rounded to 16 bits, so scaling them loses steps. Only smooth_params may follow it."
+        f"\n  Instead of: {kind}({given})\n  write:      {mended}\n"
+        'A run that began with the first resumes with allow_changes=["state"], and carry_over '
+        "converts its state."
+    )
+
+
+def check_is_last() -> None:
+    """Raises if the calling `init` is that of a stage which a chain follows with another."""
+    frame = inspect.currentframe()
+    for chain in _calling_chains(frame) if frame else ():
+        later = [
+            i
+            for i in range(chain.position + 1, len(chain.inits))
+            if not _only_smooths(_shapes(chain.inits[i], chain.params))
+        ]
+        if later:
+            raise ValueError(_message(chain, later))
+
+
+def _shapes(init: _Init, params: optax.Params) -> optax.OptState:
+    # The parameters are closed over, since an Equinox model's functions cannot be traced.
+    return jax.eval_shape(lambda: init(params))

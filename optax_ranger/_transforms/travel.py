@@ -1,0 +1,168 @@
+"""How a lookahead stores `travelled`, the sum of a window's updates, in bfloat16.
+
+Where nothing else has changed the updates or the parameters, that sum is also the parameters'
+distance from their snapshot, which has all of float32's digits. So the distance is read in place of
+the sum wherever the two are equal but for rounding. Complex and float64 leaves need none of this.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from optax_ranger._core import schema, xla
+from optax_ranger._core.leaves import DType, cast, dtype_of, is_trained, narrow_dtype, working_dtype
+from optax_ranger._transforms import rounding
+
+# A sum of so few updates is rounded to nearest. In a longer one, that would drop the small updates,
+# so it is rounded with noise.
+_SHORT_PERIOD = 8
+# Half a last place of bfloat16, with some room for float32's own rounding.
+_HALF_PLACE = np.float32(2**-8 + 2**-13)
+# How far the roundings of a long window can take the sum, as a share of it.
+_DRIFT = 1 / 8
+
+
+def _distance(p: jax.Array, snapshot: jax.Array) -> jax.Array:
+    return xla.shareable(cast(p, working_dtype(p)) - cast(snapshot, working_dtype(p)))
+
+
+def _half_place(p: jax.Array) -> jax.Array:
+    """Returns how far the rounding in `apply_updates` can have moved `p`."""
+    info = jnp.finfo(p.dtype)  # type: ignore[no-untyped-call]
+    power = rounding.leading_power(cast(p, np.float32))
+    if p.dtype == np.float16:  # Only its subnormal numbers are not flushed to zero.
+        power = jnp.maximum(power, float(info.tiny))
+    return float(info.eps) / 2 * power
+
+
+def _refined(
+    total: jax.Array, noise: jax.Array | None, moved: jax.Array, slack: jax.Array | None = None
+) -> jax.Array:
+    """Returns `moved` where rounding it with `noise` gives `total`, but for `slack`; else `total`."""
+    power, middle = rounding.leading_power(total), total
+    if noise is not None:
+        share = (np.float32(rounding.HALF) - cast(noise, np.float32)) * np.float32(2**-23)
+        middle += share * jnp.where(total < 0, -power, power)
+    reach = _HALF_PLACE * power if slack is None else _HALF_PLACE * power + slack
+    return jnp.where(jnp.abs(moved - middle) <= reach, moved, total)
+
+
+def _shows_digits(p: jax.Array, snapshot: jax.Array) -> bool:
+    """Returns whether the distance from this snapshot has digits that `travelled` lacks."""
+    return working_dtype(p) == np.float32 and snapshot.dtype == p.dtype
+
+
+def counted(u: jax.Array, p: jax.Array, snapshot: jax.Array, update_dtype: DType) -> jax.Array:
+    """Returns what to add to the sum for the update `u`: a step that is lost must not be undone."""
+    if update_dtype.itemsize == 2:
+        u = xla.round_to(u, update_dtype)
+    if snapshot.dtype == dtype_of(p):
+        return u  # The next `read` sees what the parameter's own rounding has left of it.
+    start = cast(p, u.dtype)
+    return (start + u if p.dtype == u.dtype else xla.round_to(start + u, p.dtype)) - start
+
+
+class Storage(NamedTuple):
+    """Reads and writes a leaf's arrays during one update.
+
+    A state of an earlier release lacks one of the two arrays until its first update. Its compact
+    snapshot then holds the distance from the slow weights, and its plain `travelled` holds the
+    factor that turns that distance into the sum.
+    """
+
+    last_noise: jax.Array | None  # what the sum was last rounded with; None is to nearest
+    noise: jax.Array | None  # what it is rounded with now
+    lacks_snapshot: jax.Array | None
+    lacks_travelled: jax.Array | None
+
+    @classmethod
+    def at(
+        cls, since_sync: jax.Array, period: ArrayLike, lacks: jax.Array, compact: bool
+    ) -> "Storage":
+        """Returns the storage for the update that follows `since_sync` others in its window."""
+        flags = (lacks != 0, None) if compact else (None, lacks != 0)
+        if not isinstance(period, jax.Array) and np.asarray(period) <= _SHORT_PERIOD:
+            return cls(None, None, *flags)
+        return cls(rounding.even_noise(since_sync), rounding.even_noise(since_sync + 1), *flags)
+
+    def snapshot(self, stored: jax.Array, p: jax.Array) -> jax.Array:
+        """Returns the snapshot that the last update left."""
+        if self.lacks_snapshot is None or not is_trained(p):
+            return stored
+        return jnp.where(self.lacks_snapshot, cast(_distance(p, stored), stored.dtype), stored)
+
+    def read(self, travelled: jax.Array, p: jax.Array, snapshot: jax.Array) -> jax.Array:
+        """Returns the sum so far. It is 0 for an element that is frozen, pruned or at a bound."""
+        moved, total = _distance(p, snapshot), cast(travelled, working_dtype(p))
+        if self.lacks_travelled is not None:
+            total = jnp.where(self.lacks_travelled, total * moved, total)
+        if _shows_digits(p, snapshot):
+            total = _refined(total, self.last_noise, moved, _half_place(p))
+        return jnp.where(moved == 0, 0, total)
+
+    def write(self, total: jax.Array) -> jax.Array:
+        """Returns the sum as it is stored."""
+        if total.dtype != np.float32 or self.noise is None:
+            return cast(total, narrow_dtype(total))
+        return rounding.to_bfloat16(total, self.noise)
+
+    def read_back(
+        self, travelled: jax.Array, u: jax.Array, p: jax.Array, snapshot: jax.Array
+    ) -> jax.Array:
+        """Returns the sum that was just written, whose last update `u` is not yet in `p`."""
+        total = cast(travelled, u.dtype)
+        if _shows_digits(p, snapshot):
+            total = _refined(total, self.noise, _distance(p, snapshot) + u)
+        return total
+
+
+def _decode_travelled(stored: jax.Array, at: schema.Context) -> jax.Array:
+    if not is_trained(stored):
+        return stored
+    moved = _distance(jnp.asarray(at.param), at.field("slow_snapshot"))
+    total = cast(stored, moved.dtype)
+    return jnp.where(at.field("lacks_travelled") != 0, total * moved, total)
+
+
+def _encode_travelled(total: jax.Array, at: schema.Context) -> jax.Array:
+    if not is_trained(total):
+        return cast(total, at.dtype)
+    moved = _distance(jnp.asarray(at.param), at.field("slow_snapshot"))
+    divisor = jnp.where((at.field("lacks_travelled") != 0) & (moved != 0), moved, 1)
+    return cast(cast(total, moved.dtype) / divisor, at.dtype)
+
+
+def _decode_snapshot(stored: jax.Array, at: schema.Context) -> jax.Array:
+    """Returns a compact state's slow weights, with more digits than its snapshot has.
+
+    They are `p - travelled` where that rounds to the snapshot. Elsewhere something else has moved
+    the parameter, and they are the value nearest to it that does.
+    """
+    p = jnp.asarray(at.param)
+    if not is_trained(stored):
+        return cast(p, stored.dtype)
+    slow = cast(stored, working_dtype(p))
+    if stored.dtype != dtype_of(p) and working_dtype(p) == np.float32:
+        wide, travelled = cast(p, np.float32), cast(at.field("travelled"), np.float32)
+        low, high = rounding.range_of_bfloat16(stored)
+        unscaled = jnp.clip(wide - travelled, low, high)
+        fits = jnp.abs(wide - travelled - unscaled) <= _DRIFT * jnp.abs(travelled)
+        slow = jnp.where(fits & (wide != slow), unscaled, jnp.clip(wide, low, high))
+    return jnp.where(at.field("lacks_snapshot") != 0, _distance(p, stored), slow)
+
+
+def _encode_snapshot(slow: jax.Array, at: schema.Context) -> jax.Array:
+    if not is_trained(slow):
+        return cast(slow, at.dtype)
+    distance = _distance(jnp.asarray(at.param), slow)
+    slow = cast(slow, distance.dtype)
+    return cast(jnp.where(at.field("lacks_snapshot") != 0, distance, slow), at.dtype)
+
+
+TRAVELLED = schema.Codec(_decode_travelled, _encode_travelled, needs_param=True)
+ROUNDED_SNAPSHOT = schema.Codec(
+    _decode_snapshot, _encode_snapshot, needs_param=True, reads=("travelled",)
+)
