@@ -10,11 +10,11 @@ import numpy as np
 from optax_ranger._core import flax_states, trees
 from optax_ranger._core.trees import Leaf, Path, PyTree
 from optax_ranger._state import migration
+from optax_ranger._state.layout import placement
 from optax_ranger._state.loaded import LoadedDict
 from optax_ranger._state.migration import Layout
 
 _State = TypeVar("_State")
-_BOOL = np.dtype(bool)
 _FLAG_NAMES = {*migration.FLAGS, *migration.FLAGS.values()}
 
 
@@ -96,7 +96,7 @@ def with_integer_flags(state: PyTree) -> PyTree:
     """
     for name, count in migration.FLAGS.items():
         flag: Leaf = getattr(state, name, None)
-        is_bool = getattr(flag, "dtype", None) is _BOOL and hasattr(flag, "astype")
+        is_bool = getattr(flag, "dtype", None) == np.bool_ and hasattr(flag, "astype")
         if is_bool and getattr(getattr(state, count), "dtype", None) == np.int32:
             state = state._replace(**{name: flag.astype(np.int32)})
     return state
@@ -153,14 +153,20 @@ def _earlier_template(like: PyTree, has_probes: bool) -> PyTree:
         now = node if isinstance(node, Mapping) else vars(node)
         now = {name: _earlier_template(x, has_probes) for name, x in now.items()}
         weights = now.get(layout.telltale, now.get("travelled"))
-        # A count has the leading axes of a sweep, and no others.
-        axes = min((np.shape(x) for x in jax.tree.leaves(now)), key=len, default=())
-        rows = len(jax.tree.leaves(weights)) or 1
+        # A count has the leading axes of a sweep and no others, and NNX wraps it in a variable.
+        members = jax.tree.leaves(now, trees.is_variable)
+        count = min(members, key=lambda x: np.ndim(trees.unwrap(x)), default=0)
+
+        def blank(dtype: type, *shape: int) -> PyTree:
+            return jax.tree.map(lambda x: np.zeros((*np.shape(x), *shape), dtype), count)
+
         gone = {
             layout.telltale: weights,
-            "rounding_count": np.zeros(axes, np.uint32),
-            "has_master": np.zeros(axes, bool),
-            "probes": np.zeros((*axes, rows, migration.PROBE_COLUMNS), np.float32),
+            "rounding_count": blank(np.uint32),
+            "has_master": blank(bool),
+            "probes": blank(
+                np.float32, len(jax.tree.leaves(weights)) or 1, migration.PROBE_COLUMNS
+            ),
         }
         return {name: (gone | now)[name] for name in layout.fields[: None if has_probes else -1]}
 
@@ -199,5 +205,10 @@ def restore_without_probes(restore: Callable[[PyTree], PyTree], like: _State) ->
         errors[0].add_note(f"Nor does it fit the template of release 0.3: {errors[1]}")
         raise errors[0]
     found = dict(trees.leaves_with_paths(without_classes(stored)))
-    restored: _State = _map_leaves(lambda path, _: found[path], like)
+
+    def placed(path: Path, template: Leaf) -> Leaf:
+        leaf, sharding = found[path], placement(template)
+        return jax.device_put(leaf, sharding) if sharding and isinstance(leaf, jax.Array) else leaf
+
+    restored: _State = _map_leaves(placed, like)
     return restored

@@ -71,28 +71,26 @@ def _step(
     window: _Window,
     update_dtype: DType,
 ) -> tuple[jax.Array, _Kept]:
-    """Returns a leaf's update, and what to keep. `u` is the fast optimizer's update.
+    """Returns a leaf's update and what to keep, from the fast optimizer's update `u`.
 
-    A CPU computes each result in a kernel of its own. So that it stores nothing in between, each
-    takes its own copy of `u`, and those after `travelled` read the sum back from that.
+    A CPU computes each result in a kernel of its own. So that nothing is stored in between, each
+    takes its own copy of `u`, and a sync reads the sum from the array that is already written.
     """
-    u, copies = cast(u, working_dtype(p)), [cast(x, working_dtype(p)) for x in copies]
+    u = cast(u, working_dtype(p))
+    u_for_sum, *u_for_velocity = (xla.on_cpu(cast(x, u.dtype), otherwise=u) for x in copies)
     snapshot, so_far = _recall(p, kept, window)
-    step = travel.counted(xla.on_cpu(copies[0], otherwise=u), p, snapshot, update_dtype)
+    step = jnp.where(window.is_last, 0, travel.counted(u_for_sum, p, snapshot, update_dtype))
     travelled = xla.stored(window.storage.write(so_far + step))
-
-    def distance(u: jax.Array) -> jax.Array:
-        again = window.storage.read_back(travelled, u, p, snapshot)
-        return xla.on_cpu(again, otherwise=so_far + step)
+    so_far = xla.on_cpu(window.storage.read_back(travelled, p, snapshot), otherwise=so_far)
 
     size, velocity = cast(window.slow_step_size, u.dtype), kept.velocity
-    jump = u - (1 - size) * distance(u)
+    sync = u - (1 - size) * (so_far + u)
     if velocity is not None:
         momentum = cast(window.slow_momentum, u.dtype)
-        pushed = momentum * cast(velocity, u.dtype) + distance(copies[1])
+        pushed = momentum * cast(velocity, u.dtype) + (so_far + u_for_velocity[0])
         velocity = jnp.where(window.is_last, cast(pushed, velocity.dtype), velocity)
-        jump += size * momentum * cast(velocity, u.dtype)
-    return jnp.where(window.is_last, jump, u), _Kept(snapshot, travelled, velocity)
+        sync += size * momentum * cast(velocity, u.dtype)
+    return jnp.where(window.is_last, sync, u), _Kept(snapshot, travelled, velocity)
 
 
 def _rest(params: PyTree, kept: _Kept, window: _Window) -> _Kept:

@@ -109,13 +109,11 @@ class Storage(NamedTuple):
             return cast(total, narrow_dtype(total))
         return rounding.to_bfloat16(total, self.noise)
 
-    def read_back(
-        self, travelled: jax.Array, u: jax.Array, p: jax.Array, snapshot: jax.Array
-    ) -> jax.Array:
-        """Returns the sum that was just written, whose last update `u` is not yet in `p`."""
-        total = cast(travelled, u.dtype)
+    def read_back(self, travelled: jax.Array, p: jax.Array, snapshot: jax.Array) -> jax.Array:
+        """Returns the sum that `read` gave, from what `write` has made of it."""
+        total = cast(travelled, working_dtype(p))
         if _shows_digits(p, snapshot):
-            total = _refined(total, self.noise, _distance(p, snapshot) + u)
+            total = _refined(total, self.noise, _distance(p, snapshot))
         return total
 
 

@@ -64,10 +64,10 @@ def test_a_run_resumes_from_it(tmp_path):
     unbroken = train(tmp_path / "new", 12)
     assert resumed.resumed_from == 7
     assert resumed.state["key"] == jax.random.key(3)
-    # The first seven steps were rounded by another machine, and had no probes to fill.
+    # The first seven steps were rounded by another machine.
     old, new = (layout.leaves({**run.state, "key": 0}) for run in (resumed, unbroken))
     assert old.keys() == new.keys()
-    for key in (key for key in old if "probes" not in key.split("/")):
+    for key in old:
         np.testing.assert_allclose(np.float64(old[key]), np.float64(new[key]), rtol=1e-5, atol=1e-6)
     for old_row, new_row in zip(resumed.history, unbroken.history, strict=True):
         if old_row["step"] <= 7:  # Those rows have no entries by group.

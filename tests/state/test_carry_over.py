@@ -113,13 +113,14 @@ def test_a_new_parameter_is_not_pulled_toward_slow_weights_of_zero(holds_params)
     assert [path[-1] for path in fresh if "/mu/" in path] == ["b", "c"]
 
 
-@pytest.mark.parametrize(("second", "kept"), [("b", True), ("c", False)])
-def test_probes_are_carried_over_only_for_the_same_parameters(second, kept, form):
+@pytest.mark.parametrize("second", ["b", "c"])
+def test_a_window_goes_on_for_the_parameters_that_stay(second, form):
     old = trained(ranger())
     params = {"a": jnp.zeros(2), second: jnp.zeros(2)}
     (_, state), fresh = orx.carry_over(form(old), (params, ranger().init(params)))
-    assert old[1].probes.any()
-    np.testing.assert_array_equal(state.probes, old[1].probes * kept)
+    assert old[1].travelled["a"].all()
+    for name, travelled in state.travelled.items():
+        np.testing.assert_array_equal(travelled, old[1].travelled.get(name, 0))
     assert all(path.endswith("/c") for path in fresh)
 
 

@@ -17,6 +17,7 @@ import pytest
 from flax.training.train_state import TrainState
 
 import optax_ranger as orx
+from optax_ranger._transforms import chain_order
 from tests.state.helpers import FORMS
 
 NAMES = ("a", "b", "c")
@@ -169,7 +170,9 @@ def by_path(state):
 @pytest.mark.parametrize(
     "holder", [pytest.param(x, marks=() if x == "dict" else pytest.mark.slow) for x in HOLDERS]
 )
-def test_a_leaf_keeps_its_meaning_or_is_listed_as_fresh(holder):
+def test_a_leaf_keeps_its_meaning_or_is_listed_as_fresh(holder, monkeypatch):
+    # Release 0.3 allowed stages after master weights, and its states must be carried over.
+    monkeypatch.setattr(chain_order, "check_is_last", lambda: None)
     count = HOLDERS[holder][0]
     for seed in range(24 // count):
         rng = random.Random(f"{holder} {seed}")
@@ -204,7 +207,7 @@ def check(before, after, holder, note):
         state, fresh = orx.carry_over(form(old), new)
         for path, value in by_path(state).items():
             where = f"{note}, {name}, {path}\n{before}\n{after}"
-            if path in fresh or (path.endswith("probes") and value == -1):  # They are not listed.
+            if path in fresh:
                 assert value in (-1, 7), where  # a fresh copy of a parameter is that parameter
                 assert not needed[path], where
             else:

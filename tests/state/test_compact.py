@@ -56,10 +56,14 @@ def assert_near(state, expected):
 @pytest.mark.slow
 def test_a_plain_state_survives_a_passage_through_a_compact_one(form):
     compact, fresh = orx.carry_over(form(trained(False)), fresh_state(True))
-    assert {path.rpartition("/")[2] for path in fresh} == {"mu_shift", "rounding_count"}
+    assert {path.rpartition("/")[2] for path in fresh} == {
+        "mu_shift",
+        "rounding_count",
+        "lacks_snapshot",
+    }
     chex.assert_trees_all_equal_shapes_and_dtypes(compact, fresh_state(True))
     plain, fresh = orx.carry_over(form(compact), fresh_state(False))
-    assert (fresh, plain[1].has_master, plain[1].inner_state.since_sync) == ([], True, 3)
+    assert (fresh, plain[1].inner_state.since_sync) == (["1/inner_state/lacks_travelled"], 3)
     assert_near(plain, trained(False))
 
 
@@ -109,7 +113,7 @@ def test_master_weights_that_were_never_used_are_the_parameters():
 def test_slow_weights_are_read_through_both_codes(form):
     at_sync = read_weights(trained(True, 4), "fast")[0]["w"]
     slow, keys = read_weights(trained(True), "slow")
-    assert (slow["w"].dtype, len(keys)) == (np.float32, 3)
+    assert (slow["w"].dtype, len(keys)) == (np.float32, 4)
     np.testing.assert_allclose(slow["w"], at_sync, atol=3 * 0.03 * 2**-7)
     assert np.abs(read_weights(trained(True), "fast")[0]["w"] - at_sync).max() > 5e-3
     np.testing.assert_array_equal(
@@ -131,7 +135,7 @@ def test_leaves_that_stay_plain_pass_through_unchanged():
     plain, compact = (orx.ranger(0.1, compact=compact) for compact in (False, True))
     gradients = params | {"count": jnp.int32(0)}
     updates, state = jax.jit(plain.update)(gradients, plain.init(params), params)
-    old = optax.apply_updates(params, updates), state._replace(probes=0 * state.probes)
+    old = optax.apply_updates(params, updates), state
     middle, _ = orx.carry_over(old, (params, compact.init(params)))
     chex.assert_trees_all_close(
         orx.carry_over(middle, (params, plain.init(params)))[0], old, atol=1e-6

@@ -139,7 +139,7 @@ def test_a_manifest_tells_which_leaves_hold_the_weights(steps):
     for which, values in expected.items():
         found, keys = read_weights((params, state), which)
         np.testing.assert_array_equal(found["a"], np.asarray(values["a"]), strict=True)
-        assert len(keys) == (2 if values is state.master_weights else 1)  # with its parameter
+        assert len(keys) == (2 if values is master or not steps else 1)  # with its parameter
 
 
 def test_at_chooses_between_models_and_each_has_its_own_optimizer(at_sync):

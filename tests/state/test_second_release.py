@@ -1,4 +1,4 @@
-"""States from before the probes open in every way, and go on to the bits of their release."""
+"""The states of release 0.2.0 open in every way, in mid-window, and go on as they did there."""
 
 import pickle
 import shutil
@@ -15,7 +15,6 @@ from tests.state.second_release import END, FOLDER, STOP, run, stacked, start, t
 from tests.transforms.helpers import through_orbax
 
 RESULTS = dict(np.load(FOLDER / "results.npz"))
-to_the_bit = pytest.mark.slow  # The quick tests are compiled without fused multiply-adds.
 
 
 def by_orbax(folder):
@@ -42,33 +41,32 @@ def folder(tmp_path):
     return shutil.copytree(FOLDER, tmp_path / "copy")
 
 
-@to_the_bit
-def test_with_no_later_stage_the_bits_are_those_of_that_release():
-    np.testing.assert_array_equal(stacked(train(start(), END)["params"]), RESULTS["end"])
+def assert_ends_alike(state):
+    """To float32's rounding, which may tip a 16-bit weight or a compact state's code over."""
+    found = stacked(state["params"])
+    np.testing.assert_allclose(found[0], RESULTS["end"][0], rtol=0, atol=2.0**-22)
+    np.testing.assert_allclose(found[1], RESULTS["end"][1], rtol=2.0**-7)
+    distance = np.linalg.norm(RESULTS["end"][2] - stacked(start()["params"])[2])
+    assert np.linalg.norm(found[2] - RESULTS["end"][2]) < 0.003 * distance
 
 
-@to_the_bit
+def test_with_no_later_stage_training_is_that_of_that_release():
+    assert_ends_alike(train(start(), END))
+
+
 @pytest.mark.parametrize("reader", READERS)
-def test_training_goes_on_to_the_same_bits(reader, folder):
+def test_training_goes_on_as_it_did_in_that_release(reader, folder):
     state = READERS[reader](folder)
     assert jax.tree.structure(state) == jax.tree.structure(start())
-    np.testing.assert_array_equal(stacked(train(state, END - STOP)["params"]), RESULTS["end"])
+    chex.assert_trees_all_equal_shapes_and_dtypes(state, start())
+    assert_ends_alike(train(state, END - STOP))
 
 
-def test_absent_probes_are_read_as_zeros_placed_like_the_template():
-    everywhere = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], ("x",)), jax.P())
-    like = jax.device_put(jax.tree.map(np.ones_like, start()), everywhere)
-    state = orx.load(FOLDER / "run", like)
-    probes = state["opt_state"].inner_states["plain"].inner_state.probes
-    assert (probes.sharding, probes.any()) == (everywhere, False)
-
-
-@to_the_bit
-def test_a_run_resumes_to_the_same_bits(folder):
+def test_a_run_resumes(folder):
     with pytest.warns(UserWarning, match="restored exactly"):
         resumed = run(folder / "run", END)
     assert resumed.resumed_from == STOP
-    np.testing.assert_array_equal(stacked(resumed.state["params"]), RESULTS["end"])
+    assert_ends_alike(resumed.state)
 
 
 def test_the_published_weights_are_the_same():
@@ -78,21 +76,18 @@ def test_the_published_weights_are_the_same():
 
 
 @pytest.mark.parametrize("how", ["orbax", "pickle", "flax"])
-def test_an_nnx_state_without_probes_is_restored(how, tmp_path):
+def test_an_nnx_state_is_restored(how, tmp_path):
     def state(value):
         model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
         found = nnx.state(nnx.Optimizer(model, orx.ranger(0.1), wrt=nnx.Param))
         return jax.tree.map(lambda x: np.full_like(x, value), found)
 
     old = state(1)
-    del old["opt_state"]["probes"]
+    del old["opt_state"]["travelled"], old["opt_state"]["lacks_travelled"]
     stored = serialization.to_bytes(nnx.to_pure_dict(old))
     restore = {
-        "orbax": lambda like: through_orbax(tmp_path, old, like),
+        "orbax": lambda like: through_orbax(tmp_path / str(len([*tmp_path.iterdir()])), old, like),
         "pickle": lambda like: pickle.loads(pickle.dumps(old)),
         "flax": lambda like: serialization.from_bytes(nnx.to_pure_dict(nnx.State(like)), stored),
     }
-    new = orx.restore_without_probes(restore[how], state(2))
-    assert jax.tree.structure(new) == jax.tree.structure(state(2))
-    assert not new["opt_state"].pop("probes").get_value().any()
-    chex.assert_trees_all_equal(new, old)
+    chex.assert_trees_all_equal(orx.restore_without_probes(restore[how], state(2)), state(1))

@@ -54,33 +54,20 @@ def test_weights_loaded_after_init_are_honoured(wrap):
     chex.assert_trees_all_equal(run(tx, loaded, G, tx.init(P)).params, run(tx, loaded, G).params)
 
 
-def after_and_inside(wrap):
-    fast, scale = orx.radam(problem.RATE), problem.SCALE_LEAVES
-    return map(problem.trainer, (optax.chain(wrap(fast), scale), wrap(optax.chain(fast, scale))))
-
-
-STEADY = [problem.FACTORS[x] for x in ("a hundredth", "three", "one for each leaf", "a freeze")]
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("compact", [False, True])
-def test_a_stage_that_scales_trains_alike_after_slow_momentum_and_inside(compact):
-    after, inside = after_and_inside(functools.partial(nesterov, compact=compact))
-    for factors in STEADY:
-        share = 2 / problem.STEPS if compact else 1e-3
-        problem.assert_same_training(after(factors)[0], inside(factors)[0], share)
-    # Where the factor changes, it is a step old, and the bound is lookahead's for a schedule.
-    for factors in (problem.COSINE, problem.FACTORS["a drop just before a sync"]):
-        problem.assert_same_training(after(factors)[0], inside(factors)[0], 0.04)
+def test_a_steady_factor_trains_alike_after_compact_slow_momentum_and_inside():
+    after, inside = problem.after_and_inside(functools.partial(nesterov, compact=True))
+    for factors in map(problem.course, problem.STEADY.values()):
+        assert problem.shares_apart(after(factors), inside(factors))[0] < 0.003
 
 
 @pytest.mark.slow
 def test_after_primal_averaging_a_steady_factor_is_as_inside_and_a_restart_throws_nothing():
-    after, inside = after_and_inside(primal)
-    for factors in STEADY:
-        problem.assert_same_training(after(factors)[0], inside(factors)[0], 1e-5)
-    restarts = np.geomspace(1, 1e-4, 40)[np.arange(problem.STEPS) % 40, None] * np.ones(5)
-    assert after(restarts)[1] < 1.5 * inside(np.ones_like(restarts))[1]
+    after, inside = problem.after_and_inside(primal)
+    for factors in map(problem.course, problem.STEADY.values()):
+        assert problem.shares_apart(after(factors), inside(factors)).max() < 1e-5
+    restarts = problem.course(lambda t: np.geomspace(1, 1e-4, 40)[t % 40])
+    assert after(restarts).longest_move < 1.5 * inside(problem.course(1)).longest_move
 
 
 def test_primal_averaging_follows_its_formula_when_its_rates_change():

@@ -24,10 +24,11 @@ both_directions = pytest.mark.parametrize("direction", [orx.scale_by_radam, orx.
         (orx.radam(0.1, compact=True), np.float32, 3),
         (orx.lamb(0.1, compact=True), jnp.bfloat16, 3),
         (orx.radam(0.1, amsgrad=True, compact=True), np.float32, 5),
-        (orx.ranger(0.1, compact=True), np.float32, 5),
-        (orx.lookahead(optax.sgd(0.1), compact=True), np.float32, 2),
+        (orx.ranger(0.1, compact=True), np.float32, 7),
+        (orx.ranger(0.1), np.float32, 14),
+        (orx.lookahead(optax.sgd(0.1), compact=True), np.float32, 4),
         (orx.with_master_weights(optax.sgd(0.1), compact=True), np.float16, 2),
-        (orx.with_master_weights(orx.ranger(0.1, compact=True), compact=True), jnp.bfloat16, 7),
+        (orx.with_master_weights(orx.ranger(0.1, compact=True), compact=True), jnp.bfloat16, 9),
     ],
 )
 def test_bytes_a_parameter(tx, dtype, size, shape):

@@ -25,20 +25,20 @@ def mixed_precision(compact):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["radam", "ranger"])
-def test_codes_are_the_same_under_any_sharding_with_no_all_gather(name):
+def test_codes_are_the_same_under_any_sharding_with_no_collective(name):
     tx = getattr(orx, name)(0.1, compact=True)
     step = jax.jit(functools.partial(helpers.step, tx))
 
-    def train(place, exchanges):
+    def train(place):
         params = place(PARAMS)
         state = orx.init_sharded(tx, params)
         compiled = step.lower(params, state, params).compile()
-        assert helpers.collectives(compiled) == ({"all-reduce"} if exchanges else set())
+        assert not helpers.collectives(compiled)
         for t in range(8):
             params, state = compiled(params, state, place(at(GRADIENTS, t)))
         return [np.asarray(x).tobytes() for x in jax.tree.leaves(state)]
 
-    expected = train(jax.device_put, exchanges=False)
+    expected = train(jax.device_put)
     for kind, kernel in [
         (AxisType.Auto, P(("x", "y"))),
         (AxisType.Auto, P(None, ("x", "y"))),
@@ -46,7 +46,7 @@ def test_codes_are_the_same_under_any_sharding_with_no_all_gather(name):
     ]:
         mesh, specs = helpers.cpu_mesh(kind, x=2, y=2), {"kernel": kernel, "bias": P("x")}
         place = functools.partial(helpers.place, mesh=mesh, specs=specs)
-        assert train(place, exchanges=name == "ranger") == expected  # Its probes are replicated.
+        assert train(place) == expected
 
 
 @pytest.mark.parametrize("how", ["shard_map", "vmap"])

@@ -127,7 +127,8 @@ def test_float32_stays_float32_when_float64_is_enabled(case):
     arrays = [x for x in jax.tree.leaves(state) if x.ndim]
     assert all(x.dtype.itemsize <= 4 for x in arrays)
     sizes = {x.dtype.itemsize for x in arrays if x.shape == PARAMS["kernel"].shape}
-    assert sizes <= ({1, 2} if case.is_compact else {4})
+    has_lookahead = case.factory in (orx.lookahead, orx.ranger)  # Its sum is bfloat16.
+    assert sizes <= ({1, 2} if case.is_compact else {2, 4} if has_lookahead else {4})
 
 
 @every_transformation

@@ -20,10 +20,36 @@ def test_steps_too_small_for_the_parameters_add_up(dtype):
     np.testing.assert_array_equal(path, expected, strict=True)
 
 
-def test_a_jump_that_16_bits_cannot_express_is_made_good_by_the_next_update():
+def test_a_jump_that_a_16_bit_update_cannot_express_errs_by_that_updates_rounding_once():
     tx = orx.with_master_weights(optax.sgd(1 - 2.0**-12))
-    path = run(tx, ones(dtype=jnp.bfloat16), np.array([1, 0], jnp.bfloat16)).params
-    assert path[-1] == 2.0**-12
+    path = run(tx, ones(dtype=jnp.bfloat16), np.array([1, 0, 0], jnp.bfloat16)).params
+    np.testing.assert_array_equal(path, np.zeros(3))
+    # With float32 gradients, the update is float32 too.
+    path = run(tx, ones(dtype=jnp.bfloat16), np.float32([1, 0, 0])).params
+    np.testing.assert_array_equal(path, np.full(3, 2.0**-12))
+
+
+@pytest.mark.parametrize("compact", [False, True])
+def test_a_schedule_with_restarts_inside_stops_no_weight(compact):
+    factors = 0.5 + 0.5 * np.cos(np.pi * (np.arange(1200) % 100) / 100)
+    later = optax.scale_by_schedule(lambda t: jnp.asarray(factors, np.float32)[t])
+    tx = orx.with_master_weights(optax.chain(optax.sgd(1e-3), later), compact=compact)
+    start = np.array([1, 0.02, -3], jnp.bfloat16)
+    path = run(tx, start, ones(1200, 3)).params
+    expected = formulas.wide(start) - 1e-3 * np.cumsum(factors)[:, None]
+    np.testing.assert_allclose(formulas.wide(path), expected, 2.0**-8, 1e-4)
+
+
+@pytest.mark.parametrize("compact", [False, True])
+def test_master_weights_train_on_from_parameters_that_were_replaced(compact):
+    tx = orx.with_master_weights(optax.sgd(2.0**-10), compact=compact)
+    step = jax.jit(lambda w, state: helpers.step(tx, w, state, jnp.ones_like(w)))
+    start = (2 + normal((8, 4))).astype(jnp.bfloat16)
+    w, kept, state = start, np.abs(normal((8, 4))) > 0.5, tx.init(start)
+    for t in range(41):
+        w, state = step(w * kept if t == 8 else w, state)
+    expected = np.where(kept, formulas.wide(start) - 41 * 2.0**-10, -33 * 2.0**-10)
+    np.testing.assert_allclose(formulas.wide(w), expected, rtol=2.0**-8)
 
 
 def test_weights_loaded_after_init_are_honoured():
