@@ -6,6 +6,8 @@ It prints the table of docs/monitoring.md.
 """
 
 import argparse
+import inspect
+import types
 from unittest import mock
 
 import jax
@@ -27,18 +29,20 @@ def _by_cond(accept, step, state):
 
 class _StoredStep:
     def __init__(self, step):
-        self._updates, self.state = step()
+        self.updates, self.state = step()
 
-    def updates(self, after):
-        return self._updates
+    def copy(self, after):
+        return self.updates
 
 
 def _plainly(wrapper, **plain):
     """`wrapper`, with these plain forms in place of the rewrites of the step."""
 
+    module, forms = inspect.getmodule(wrapper), types.SimpleNamespace(**plain)
+
     def wrap(tx):
         tx = wrapper(tx)
-        return tx._replace(update=mock.patch.multiple(rewrite, **plain)(tx.update))
+        return tx._replace(update=mock.patch.object(module, "rewrite", forms)(tx.update))
 
     return wrap
 

@@ -7,12 +7,11 @@ import optax
 import torch
 
 import optax_ranger as orx
-from benchmarks import pytorch, steps, timing, transformer
+from benchmarks import pytorch, report, steps, timing, transformer
 
 _SIZE, _ROUNDS = "30M", 15
 _SGD_TRAFFIC = 3  # It reads the parameters and the gradients, and writes the parameters.
-_COMPACT_TRAFFIC = {"radam": 4.5, "ranger": 5.5, "lamb": 6.25}
-_NAMES = {"radam": "RAdam", "ranger": "Ranger", "lamb": "LAMB"}
+_COMPACT_TRAFFIC = {"radam": 4.5, "ranger": 6 + 0.5 / steps.SYNC_PERIOD, "lamb": 6.25}
 
 
 def _contenders(params, grads):
@@ -22,11 +21,11 @@ def _contenders(params, grads):
         yield f"PyTorch's {peer}", adam, pytorch.contender(peer, _SIZE)
     yield "Optax's AdamW", adam, steps.compiled(optax.adamw(steps.RATE), params, grads)
     for who, traffic in {"ours": steps.TRAFFIC, "compact": _COMPACT_TRAFFIC}.items():
-        for name, label in _NAMES.items():
-            label = label if who == "ours" else f"Compact {label}"
+        for name in traffic:
+            label = report.NAMES[name] if who == "ours" else f"Compact {report.NAMES[name]}"
             yield label, traffic[name], steps.contender(who, name, params, grads)
     pushed = orx.ranger(steps.RATE, slow_momentum=0.5)
-    traffic = adam + 4 / steps.SYNC_PERIOD
+    traffic = steps.TRAFFIC["ranger"] + 2 / steps.SYNC_PERIOD
     yield "Ranger with slow momentum", traffic, steps.compiled(pushed, params, grads)
     averaged = orx.primal_averaging(orx.radam(steps.RATE))
     yield "Primal averaging around RAdam", adam + 4, steps.compiled(averaged, params, grads)

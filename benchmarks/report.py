@@ -10,7 +10,7 @@ from benchmarks import RESULTS, pages
 
 FASHION = RESULTS / "accuracy" / "fashion-mnist.json"
 COMPACT_QUALITY = RESULTS / "accuracy" / "compact.json"
-_NAMES = {"adam": "Adam", "adamw": "AdamW", "lamb": "LAMB", "radam": "RAdam", "ranger": "Ranger"}
+NAMES = {"adam": "Adam", "adamw": "AdamW", "lamb": "LAMB", "radam": "RAdam", "ranger": "Ranger"}
 
 
 def _machine(result):
@@ -28,7 +28,7 @@ def _timing_rows(result):
 
         yield [
             row["tree"],
-            _NAMES[row["optimizer"]],
+            NAMES[row["optimizer"]],
             each("ms", ".3g"),
             pages.median_and_range(row["speedup"]),
             pages.median_and_range(cached["speedup"]) if cached else "",
@@ -69,17 +69,42 @@ def _peers(result):
     return f"{facts}\n\n{pages.table([*header, 'Over the limit'], rows)}"
 
 
+_WHOSE = {
+    "ours": "{}",
+    "optax": "Optax's",
+    "compact": "Compact {}",
+    "master": "{} with master weights",
+}
+
+
 def _compiling(result):
-    names = {"ours": "our plain RAdam", "optax": "Optax's", "compact": "compact RAdam"}
     rows = [
         [
-            "Compiling {} over {}".format(*map(names.get, row["pair"])),
+            *(_WHOSE[who].format(NAMES[row["optimizer"]]) for who in row["pair"]),
             f"{row['leaves']:,}",
             *(pages.median_and_range(row[x]) for x in ("time", "memory")),
+            f"{row['megabytes'] / 1000:.1f}",
         ]
         for row in result["compiling"]
     ]
-    return pages.table(["What", "Leaves", "Time", "Peak memory"], rows)
+    return pages.table(["Compiling", "Over", "Leaves", "Time", "Peak memory", "In GB"], rows)
+
+
+def _compiling_for_accelerators(results):
+    rows = [
+        [
+            result["device"],
+            _WHOSE[row["compiling"]].format("Ranger"),
+            row["leaves"],
+            pages.median_and_range(row["time"]),
+            "{} / {}".format(*row["kernels"]),
+        ]
+        for result in results
+        for row in result["rows"]
+        if "compiling" in row
+    ]
+    header = ["Compiled for", "Program", "Leaves", "Time over Optax's", "Kernels, ours / Optax's"]
+    return pages.table(header, rows)
 
 
 def _speed_chart(result):
@@ -89,7 +114,7 @@ def _speed_chart(result):
         rows = [row for row in result["steps"] if row["optimizer"] == name]
         median, low, high = np.array([row["speedup"] for row in rows]).T
         x = [trees.index(row["tree"]) + (i - 1) / 4 for row in rows]
-        axes.bar(x, median, 0.23, yerr=[median - low, high - median], label=_NAMES[name])
+        axes.bar(x, median, 0.23, yerr=[median - low, high - median], label=NAMES[name])
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set(title=_machine(result), ylabel="speedup over Optax")
     axes.set(xticks=range(len(trees)), xticklabels=trees)
@@ -101,7 +126,7 @@ def _compiler_rows(result):
     programs = collections.defaultdict(list)
     for row in result["rows"]:
         if "optimizer" in row:
-            programs[_NAMES[row["optimizer"]]].append(row)
+            programs[NAMES[row["optimizer"]]].append(row)
         elif "setting" in row:
             programs[f"LAMB in {row['setting']} training"].append(row)
         elif "helper" in row:
@@ -115,14 +140,15 @@ def _compiler_rows(result):
 
 def write_compilers():
     paths = (RESULTS / "compilers").glob("*.json")
-    order = ["steps", "training", "helpers"]
+    order = ["steps", "training", "helpers", "compiling"]
     paths = sorted(paths, key=lambda path: (order.index(path.stem.split("-")[1]), path.stem))
     results = [json.loads(path.read_text()) for path in paths]
     header = ["Compiled for", "Program", "Temporary memory", "Peak memory", "Arrays moved"]
     rows = [row for result in results for row in _compiler_rows(result)]
     table = pages.table([*header, "Kernels"], rows)
     versions = ", ".join(sorted({result["jax"] for result in results}))
-    pages.fill("performance.md", compilers=f"JAX {versions}.\n\n{table}")
+    tables = f"{table}\n\n{_compiling_for_accelerators(results)}"
+    pages.fill("performance.md", compilers=f"JAX {versions}.\n\n{tables}")
 
 
 def _overhead_rows(result):
@@ -165,7 +191,7 @@ def write_compact_quality():
     header = ["Optimizer", "Weights", "Accuracy, plain", "Accuracy, compact"]
     rows = [
         [
-            _NAMES[row["optimizer"]],
+            NAMES[row["optimizer"]],
             row["weights"],
             *(
                 pages.mean_and_range(row[f"{storage}_accuracy"], 2)
@@ -189,7 +215,7 @@ def _tuned(grid):
 
 def _band(axes, x, values, name):
     values = np.asarray(values)
-    axes.plot(x, values.mean(1), marker="o", label=_NAMES[name])
+    axes.plot(x, values.mean(1), marker="o", label=NAMES[name])
     axes.fill_between(x, values.min(1), values.max(1), alpha=0.2)
 
 
@@ -204,7 +230,7 @@ def write_fashion():
     pages.fill(
         "accuracy.md",
         rates=pages.table(
-            ["Learning rate", *map(_NAMES.get, by_rate)],
+            ["Learning rate", *map(NAMES.get, by_rate)],
             [
                 [
                     f"{rate:.2g}",
@@ -214,7 +240,7 @@ def write_fashion():
             ],
         ),
         batches=pages.table(
-            ["Batch size", *(part for name in tuned for part in (_NAMES[name], "at rate"))],
+            ["Batch size", *(part for name in tuned for part in (NAMES[name], "at rate"))],
             [
                 [
                     size,

@@ -9,7 +9,7 @@ from benchmarks import timing, transformer
 
 RATE, DECAY, SYNC_PERIOD = 1e-3, 0.01, 6
 # The least that a step can move, in arrays of the parameters' size.
-TRAFFIC = {"radam": 7, "ranger": 7 + 2 / SYNC_PERIOD, "lamb": 10}
+TRAFFIC = {"radam": 7, "ranger": 9 + 1 / SYNC_PERIOD, "lamb": 10}
 
 
 def ours(name, compact=False):
@@ -29,8 +29,20 @@ def theirs(name):
     )
 
 
-def compiled(tx, params, inputs, gradient=lambda params, inputs: inputs):
-    """A step on a copy of `params`. `gradient` makes the gradients of `inputs`."""
+def optimizer(who, name):
+    """That of "optax", or "ours": also "compact", or inside "master" weights."""
+    if who == "master":
+        return orx.with_master_weights(ours(name))
+    return theirs(name) if who == "optax" else ours(name, compact=who == "compact")
+
+
+def held(who, name, params):
+    """The parameters as that optimizer takes them."""
+    return optax.LookaheadParams(params, params) if (who, name) == ("optax", "ranger") else params
+
+
+def step_of(tx, gradient=lambda params, inputs: inputs):
+    """`step((params, opt_state), inputs)`. `gradient` makes the gradients of `inputs`."""
 
     def step(state, inputs):
         params, opt_state = state
@@ -38,15 +50,18 @@ def compiled(tx, params, inputs, gradient=lambda params, inputs: inputs):
         updates, opt_state = tx.update(gradient(fast, inputs), opt_state, params)
         return optax.apply_updates(params, updates), opt_state
 
+    return step
+
+
+def compiled(tx, params, inputs, *gradient):
+    """The `step_of` `tx`, on a copy of `params`."""
     params = jax.tree.map(jnp.copy, params)
-    return timing.Compiled(step, (params, tx.init(params)), inputs)
+    return timing.Compiled(step_of(tx, *gradient), (params, tx.init(params)), inputs)
 
 
 def contender(who, name, params, *inputs):
-    """The `compiled` step of "ours", "compact" or "optax"."""
-    tx = theirs(name) if who == "optax" else ours(name, compact=who == "compact")
-    is_pair = (who, name) == ("optax", "ranger")
-    return compiled(tx, optax.LookaheadParams(params, params) if is_pair else params, *inputs)
+    """The `compiled` step of an `optimizer`."""
+    return compiled(optimizer(who, name), held(who, name, params), *inputs)
 
 
 def _compare(ready, name, weights, rounds):

@@ -37,10 +37,22 @@ def test_temporary_memory_on_a_cpu_is_a_small_share_of_the_weights(name, compact
         (orx.with_master_weights(steps.ours("ranger", True), compact=True), jnp.bfloat16, 0.55),
         (orx.with_master_weights(steps.ours("radam"), compact=True), jnp.bfloat16, 1.55),
         (steps.ours("ranger", True), jnp.bfloat16, 0.26),
-        (orx.ranger(0.1, slow_momentum=0.5), jnp.float32, 1.01),
+        (orx.ranger(0.1, slow_momentum=0.5), jnp.float32, 0.001),
+        (orx.lookahead(optax.adamw(0.1)), jnp.float32, 0.001),
+        (orx.lookahead(orx.lamb(0.1)), jnp.float32, 0.02),
+        (orx.with_master_weights(steps.ours("ranger")), jnp.bfloat16, 0.001),
         (orx.primal_averaging(optax.adamw(0.1)), jnp.float32, 1.01),
     ],
-    ids=["all compact", "compact master", "compact in 16 bits", "slow momentum", "primal"],
+    ids=[
+        "all compact",
+        "compact master",
+        "compact in 16 bits",
+        "slow momentum",
+        "around AdamW",
+        "around LAMB",
+        "master",
+        "primal",
+    ],
 )
 def test_a_wrapper_stores_no_more_than_it_must(tx, dtype, most):
     assert temporary_memory(tx, ONE_LAYER, dtype) <= most

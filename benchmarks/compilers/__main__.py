@@ -2,8 +2,8 @@
 
     python -m benchmarks.compilers [--short]
 
-It needs the extras `tpu-compiler` and `gpu-compiler`, and no accelerator. All figures are the
-compilers' own, and none is a timing. A full run stores them for `benchmarks.report`.
+It needs the extras `tpu-compiler` and `gpu-compiler`, and no accelerator. No figure is a timing
+of a step. A full run stores them for `benchmarks.report`.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import sys
 
 import jax
 
-from benchmarks import RESULTS, workarounds
+from benchmarks import RESULTS, compiling, timing, workarounds
 from benchmarks.compilers import programs, targets
 
 _OPTIMIZERS, _CONTENDERS = ("radam", "ranger", "lamb"), ("optax", "ours", "compact")
@@ -24,12 +24,14 @@ _LEAST_GAIN = {
 }
 # The most that our peak memory may be over Optax's. When sharded, it is 2% higher at present.
 _MOST_PEAK = {"float32": 1, "bfloat16": 1, "sharded": 1.03}
+# The most that compiling our Ranger may take over Optax's.
+_MOST_COMPILING = {"ours": 2, "master": 3}
 # Where each workaround for an accelerator matters, and the figure that shows it.
 _WORKAROUNDS = {
     "upper_half": ("h100", "compact", "lamb", "moved"),
     "_sum_apart": ("v5e", "ours", "lamb", "temporary"),
     "_sum_as_complex": ("h100", "ours", "lamb", "moved"),
-    "merge_small_kernels": ("h100", "ours", "radam", "kernels"),
+    "merge_small_kernels": ("h100", "ours", "lamb", "kernels"),
     "stackable": ("h100", "ours", "lamb", "kernels"),
 }
 
@@ -51,7 +53,7 @@ def _steps(target):
             row, peer = rows[who], rows["optax"]
             if row["temporary"] > _MOST_TEMPORARY:
                 yield f"{who} {name} needs {row['temporary']} of the weights in temporary memory"
-            if row["moved"] > peer["moved"] + 2 * (name == "ranger") + 0.1:
+            if row["moved"] > peer["moved"] + (name == "ranger") + 0.1:  # It has one array more.
                 yield f"{who} {name} moves {row['moved']} arrays, and Optax's {peer['moved']}"
             if target == "v5e" and (gain := peer["cycles"] / row["cycles"]) < least[name]:
                 yield f"Optax's cycles over {who} {name}'s are {gain:.2f}, under {least[name]}"
@@ -78,6 +80,24 @@ def _helpers(target):
             yield f"{name} needs {row['temporary']} of the weights in temporary memory"
 
 
+def _compiling(target):
+    """Ranger for a real model's number of leaves. This times the compiler, on this host."""
+    seconds, kernels = {who: [] for who in ("optax", *_MOST_COMPILING)}, {}
+    for _ in range(compiling.ROUNDS):
+        for who, times in seconds.items():
+            took, compiled = compiling.timed(
+                who, "ranger", compiling.LAYERS, targets.devices(target)[0]
+            )
+            times.append(took)
+            kernels[who] = targets.figures(compiled, 1)["kernels"]
+    for who, most in _MOST_COMPILING.items():
+        ratio = timing.ratio(seconds[who], seconds["optax"])
+        figures = {"time": ratio, "kernels": [kernels[who], kernels["optax"]]}
+        yield _row(figures, compiling=who, leaves=compiling.leaves(compiling.LAYERS))
+        if ratio[0] > most or kernels[who] > 1.1 * kernels["optax"]:
+            yield f"{who} Ranger takes {ratio[0]} times Optax's time, with {kernels[who]} kernels"
+
+
 def _workarounds(target):
     for name, (where, who, optimizer, figure) in _WORKAROUNDS.items():
         if where == target:
@@ -89,7 +109,13 @@ def _workarounds(target):
                 yield f"the workaround {name} no longer helps"
 
 
-PARTS = {"steps": _steps, "training": _training, "helpers": _helpers, "workarounds": _workarounds}
+PARTS = {
+    "steps": _steps,
+    "training": _training,
+    "helpers": _helpers,
+    "compiling": _compiling,
+    "workarounds": _workarounds,
+}
 
 
 def main():
@@ -97,10 +123,12 @@ def main():
     parser.add_argument("--targets", nargs="+", choices=targets.NAMES, default=[*targets.NAMES])
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=[*PARTS])
     parser.add_argument(
-        "--short", action="store_true", help="leave out the v6e and training, and store nothing"
+        "--short",
+        action="store_true",
+        help="leave out the v6e, training and compiling, and store nothing",
     )
     arguments = parser.parse_args()
-    left_out = ("v6e", "training") if arguments.short else ()
+    left_out = ("v6e", "training", "compiling") if arguments.short else ()
     chosen = [target for target in arguments.targets if target not in left_out]
     if missing := sorted(set(filter(None, map(targets.missing_extra, chosen)))):
         parser.error(f"install the compilers first: pip install -e '.[{','.join(missing)}]'")

@@ -45,37 +45,27 @@ def _compile(target, step, state, inputs, params, chips=1):
     return targets.figures(jitted.lower(*arguments).compile(), weights)
 
 
-def _update(target, tx, params, inputs, gradient=lambda params, inputs: inputs, chips=1):
-    def step(state, inputs):
-        params, opt_state = state
-        updates, opt_state = tx.update(gradient(params, inputs), opt_state, params)
-        return optax.apply_updates(params, updates), opt_state
-
+def _update(target, tx, params, inputs, *gradient, chips=1):
     state = params, jax.eval_shape(tx.init, params)
     weights = params.fast if isinstance(params, optax.LookaheadParams) else params
-    return _compile(target, step, state, inputs, weights, chips)
-
-
-def _optimizer(who, name):
-    return steps.theirs(name) if who == "optax" else steps.ours(name, compact=who == "compact")
+    return _compile(target, steps.step_of(tx, *gradient), state, inputs, weights, chips)
 
 
 @functools.cache
 def optimizer_step(target, who, name):
     """`update` and `apply_updates` in float32."""
-    grads = _LARGE_LEAVES
-    params = optax.LookaheadParams(grads, grads) if (who, name) == ("optax", "ranger") else grads
-    return _update(target, _optimizer(who, name), params, grads)
+    params = steps.held(who, name, _LARGE_LEAVES)
+    return _update(target, steps.optimizer(who, name), params, _LARGE_LEAVES)
 
 
 def training_step(target, who, setting):
     """A forward pass, a backward pass and LAMB: in "float32", in "bfloat16", or "sharded"."""
-    tx, dtype = _optimizer(who, "lamb"), jnp.float32
+    tx, dtype = steps.optimizer(who, "lamb"), jnp.float32
     if setting != "float32":
         tx, dtype = orx.with_master_weights(tx, compact=who == "compact"), jnp.bfloat16
     tokens = jax.ShapeDtypeStruct(_TOKENS, jnp.int32)
     chips = 4 if setting == "sharded" else 1
-    return _update(target, tx, _transformer(dtype), tokens, jax.grad(transformer.loss), chips)
+    return _update(target, tx, _transformer(dtype), tokens, jax.grad(transformer.loss), chips=chips)
 
 
 def _wrapped(wrap, target):

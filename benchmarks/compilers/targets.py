@@ -14,7 +14,6 @@ from jax.experimental import topologies
 NAMES = {"v5e": "TPU v5e", "v6e": "TPU v6e", "h100": "H100"}
 _CARD = b'device_description_str: "NVIDIA H100 80GB HBM3"'
 _INSTRUCTION = r"(%\S+) = (.*?) ([a-z][a-z-]+)\((.*?)\)"
-_FEW = 2**20  # bytes
 _COLLECTIVE = r" (all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
 
 
@@ -58,22 +57,10 @@ def instructions(text):
         yield kind, read, sizes[name], found[0]
 
 
-def _only_picks(text, kernel):
-    """Whether a kernel reads large arrays only by gathering a few elements, as the probes do."""
-    called = re.search(r"calls=(%[\w.-]+)", kernel)
-    body = called and re.search(rf"^{re.escape(called[1])} .*?^}}", text, re.S | re.M)
-    steps = list(instructions(body[0])) if body else []
-    sums_much = any(kind == "reduce" and read > _FEW for kind, read, _, _ in steps)
-    return any(kind == "gather" for kind, *_ in steps) and not sums_much
-
-
-def _bytes_moved(text, entry):
+def _bytes_moved(entry):
     """The sizes of the operands and results of every kernel in the entry computation."""
-    return sum(
-        written + (0 if written <= _FEW and _only_picks(text, line) else read)
-        for kind, read, written, line in instructions(entry)
-        if kind in ("fusion", "copy")
-    )
+    kernels = (x for x in instructions(entry) if x[0] in ("fusion", "copy"))
+    return sum(read + written for _, read, written, _ in kernels)
 
 
 def figures(compiled, weights_bytes):
@@ -84,7 +71,7 @@ def figures(compiled, weights_bytes):
     return {
         "temporary": round(memory.temp_size_in_bytes / weights_bytes, 4),
         "peak": round((held + memory.temp_size_in_bytes) / weights_bytes, 4),
-        "moved": round(_bytes_moved(text, entry) / weights_bytes, 2),
+        "moved": round(_bytes_moved(entry) / weights_bytes, 2),
         "kernels": len(re.findall(r" fusion\(", entry)),
         "cycles": sum(map(int, re.findall(r'"estimated_cycles":"(\d+)"', text))) or None,
         "collectives": dict(collections.Counter(re.findall(_COLLECTIVE, text))),

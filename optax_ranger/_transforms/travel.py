@@ -41,7 +41,7 @@ def _half_place(p: jax.Array) -> jax.Array:
 def _refined(
     total: jax.Array, noise: jax.Array | None, moved: jax.Array, slack: jax.Array | None = None
 ) -> jax.Array:
-    """Returns `moved` where rounding it with `noise` gives `total`, but for `slack`; else `total`."""
+    """Returns `total`, but `moved` where `noise` rounds that to `total`, give or take `slack`."""
     power, middle = rounding.leading_power(total), total
     if noise is not None:
         share = (np.float32(rounding.HALF) - cast(noise, np.float32)) * np.float32(2**-23)

@@ -66,6 +66,12 @@ def assert_ends_alike(state):
         assert_goes_on(*row)
 
 
+def test_training_from_the_start_is_that_of_that_release():
+    ends = stacked(train(start(), END)["params"])
+    for found, expected, name in zip(ends, RESULTS["end"], GROUPS, strict=True):
+        assert_goes_on(found, expected, name)
+
+
 @pytest.mark.parametrize("reader", READERS)
 def test_training_goes_on_as_it_did_in_that_release(reader):
     state = READERS[reader]()

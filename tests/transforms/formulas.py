@@ -6,7 +6,6 @@ Each function makes the optimizer of one leaf: `step(gradient, param) -> update`
 import functools
 import itertools
 
-import ml_dtypes
 import mpmath
 import numpy as np
 
@@ -144,7 +143,7 @@ def lookahead(make_fast, sync_period=6, slow_step_size=0.5, reset_state=False, s
 
 
 def taking_back(steps, params, sync_period, slow_step_size, slow_momentum, rounded=wide):
-    """Lookahead's definition, beside other stages and edits: a sync takes back a share of the steps.
+    """Lookahead's definition beside later stages and edits: it takes back a share of its steps.
 
     Yields each update, the sum of the window's steps, and the snapshot. `params` are those that
     each update was given, and `rounded` is how the snapshot is stored.

@@ -1,4 +1,4 @@
-"""A small regression with every kind of leaf, and a stage that scales each element as it is told."""
+"""A small regression with every kind of leaf, and a stage that scales each element as told."""
 
 import functools
 from typing import NamedTuple
