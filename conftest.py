@@ -19,6 +19,13 @@ def pytest_configure(config):
     # The quick tests spend their time compiling tiny programs. This spares them LLVM's passes.
     if config.getoption("markexpr") == "not slow":
         os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ['XLA_FLAGS']}"
+    # Many tests compile the same programs. Child processes are not told of the cache, so a resume
+    # in another process still shows that compiling again gives the same bits.
+    if hasattr(config, "cache"):
+        jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        # One worker may read an entry that the other is still writing, and then compiles it too.
+        config.addinivalue_line("filterwarnings", "ignore:Error reading persistent compilation")
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,6 @@ PLAIN = {
     "overwrite": lambda old, new, never: new,
     "round_to": lambda x, dtype: x.astype(dtype).astype(x.dtype),
     "upper_half": xla._upper_half_by_value,
-    "divide_by_root": lambda x, square, eps: x / (jnp.sqrt(square) + eps),
     "write_in_turn": lambda arrays, seed: arrays,
     "merge_small_kernels": lambda scalars: lambda leaf: scalars,
     "shard_shape": lambda x: x.shape,

@@ -261,19 +261,19 @@ class Step:
     """
 
     def __init__(self, step: Callable[[], tuple[optax.Updates, optax.OptState]]) -> None:
-        slots: list[_Slot] = []
+        untraced: list[_Slot | None] = []
         structures = []
 
         def traced() -> list[jax.Array]:
             # What is not traced, such as a Python value under Equinox's filters, stays as it is.
             leaves, structure = jax.tree.flatten(step())
-            slots.extend(map(_Slot, leaves))
+            untraced.extend(None if isinstance(x, jax.core.Tracer) else _Slot(x) for x in leaves)
             structures.append(structure)
             return [x for x in leaves if isinstance(x, jax.core.Tracer)]
 
         operations: list[_Operation] = []
         outputs = iter(_inline(jax.make_jaxpr(traced)(), [], operations, keep_cheap=True))
-        slots = [next(outputs) if isinstance(x.value, jax.core.Tracer) else x for x in slots]
+        slots = [slot or next(outputs) for slot in untraced]
         _run(operations, [], [], None)
         self._slots, state = result = jax.tree.unflatten(structures[0], slots)
         for slot in jax.tree.leaves(state):

@@ -160,6 +160,15 @@ def of(node: object) -> Schema | None:
     return _of_class(kind)
 
 
+def any_within(state: object, matches: Callable[[Schema], object]) -> bool:
+    """Whether `state` holds a stage whose schema `matches`."""
+
+    def is_match(node: object) -> bool:
+        return bool((found := of(node)) and matches(found))
+
+    return any(map(is_match, jax.tree.leaves(state, is_match)))
+
+
 def has_role(node: object, role: str) -> bool:
     """Whether `node` is a state with this role."""
     found = of(node)

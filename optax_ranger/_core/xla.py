@@ -81,34 +81,6 @@ def _disguised(scalars: _Scalars, true: jax.Array) -> _Scalars:
     return cast(_Scalars, jax.tree.map(lambda x: jnp.where(true, x, 0), scalars))
 
 
-def _estimate(x: jax.Array, magic: int, halve: bool) -> jax.Array:
-    """`1/x` or `1/sqrt(x)` to within 13%, since a float's bits are nearly its logarithm."""
-    bits = jax.lax.bitcast_convert_type(x, jnp.int32)
-    return jax.lax.bitcast_convert_type(magic - (bits >> 1 if halve else bits), jnp.float32)
-
-
-def _divide_by_newton(x: jax.Array, square: jax.Array, eps: jax.Array) -> jax.Array:
-    inverse_root = _estimate(square, 0x5F3759DF, halve=True)
-    for _ in range(2):
-        inverse_root *= 1.5 - 0.5 * (square * inverse_root) * inverse_root
-    denominator = square * inverse_root + eps
-    inverse = _estimate(denominator, 0x7EF311C7, halve=False)
-    for _ in range(2):
-        inverse *= 2 - denominator * inverse
-    return x * inverse
-
-
-def divide_by_root(x: jax.Array, square: jax.Array, eps: jax.Array) -> jax.Array:
-    """`x / (sqrt(square) + eps)` in float32, to five digits.
-
-    XLA's CPU backend stores a root or a quotient that two kernels need, but repeats products.
-    """
-    quotient: jax.Array = jax.lax.platform_dependent(
-        x, square, eps, cpu=_divide_by_newton, default=lambda x, s, eps: x / (jnp.sqrt(s) + eps)
-    )
-    return quotient
-
-
 def _waiting(earlier: jax.Array, x: jax.Array, seed: jax.Array) -> jax.Array:
     # Always False. XLA cannot prove that, so it keeps the order; LLVM removes the select.
     return overwrite(earlier.astype(x.dtype), x, never=(seed | 1) == 0)

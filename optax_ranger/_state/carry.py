@@ -95,7 +95,7 @@ def carry_over(old_state: PyTree, new_state: State) -> tuple[State, list[str]]:
         >>> orx.status(state).updates, any(path.endswith("/mu") for path in fresh)
         (1, False)
     """
-    old_state = upgrade.without_classes(old_state)
+    old_state = upgrade.upgraded(old_state)
     old_leaves = layout.leaves(old_state)
     entries = {key: layout.describe(key, leaf) for key, leaf in old_leaves.items()}
     plan = Plan({"leaves": entries, **layout.structure(old_state)}, new_state)

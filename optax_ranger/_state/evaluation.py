@@ -48,7 +48,7 @@ def _check_one_optimizer(who: str, found: Outline, copies: dict[Path, weights.Co
 
 def _overlay(who: str, which: schema.Weights, state: PyTree, params: PyTree) -> PyTree:
     """The parameters, with the copies that the optimizer keeps laid over them."""
-    state = upgrade.without_classes(state)
+    state = upgrade.upgraded_wrappers(state)
     found, starts = classless.with_copies(outline.of_state(state)), None
     if params is None:
         root = _find_parameters(who, state, found)

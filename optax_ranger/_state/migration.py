@@ -9,6 +9,7 @@ read yet as well as a tree in memory.
 
 import hashlib
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import NamedTuple
 
 import jax
@@ -16,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ranger._core import trees
-from optax_ranger._core.leaves import DType, cast, is_trained, narrow_dtype, working_dtype
+from optax_ranger._core.leaves import DType, is_trained, narrow_dtype
 from optax_ranger._core.trees import Leaf, Path
 
 # Release 0.3 kept `probes`, a table with a row for each parameter. These are its width, and the
@@ -25,22 +26,38 @@ PROBE_COLUMNS = 37
 _DIGEST, _FACTOR, _PEAK, _IS_GUESS = slice(0, 2), 30, 31, 33
 
 
-def _gain(probes: Leaf, parameter: Path) -> jax.Array:
+def _library(x: Leaf) -> ModuleType:
+    """NumPy's arrays stay with NumPy, which keeps float64 whatever JAX's settings are."""
+    return jnp if isinstance(x, jax.Array) else np
+
+
+def _gain(probes: Leaf, parameter: Path) -> Leaf:
     """Returns the reciprocal of the factor by which later stages scaled a parameter's updates.
 
     Release 0.3 stored distances as the parameters had moved, and today's are sums of updates before
     any later stage. A factor that was in doubt counts as large, so that no sync overshoots.
     """
-    digest = hashlib.blake2s("/".join(parameter).encode(), digest_size=6).digest()
-    name = np.array([int.from_bytes(digest[:3]), int.from_bytes(digest[3:])], probes.dtype)
-    row = jnp.where((probes[..., _DIGEST] == name).all(-1, keepdims=True), probes, 0).sum(-2)
-    factor = jnp.where(row[..., _FACTOR] == 0, 1, row[..., _FACTOR])
-    size = jnp.where(row[..., _IS_GUESS] != 0, 1, jnp.abs(factor))
-    return jnp.sign(factor) / jnp.maximum(size, row[..., _PEAK])
+    xp, digest = _library(probes), hashlib.blake2s("/".join(parameter).encode(), digest_size=6)
+    name = np.array(divmod(int.from_bytes(digest.digest()), 2**24), probes.dtype)
+    row = xp.where((probes[..., _DIGEST] == name).all(-1, keepdims=True), probes, 0).sum(-2)
+    factor = xp.where(row[..., _FACTOR] == 0, 1, row[..., _FACTOR])
+    size = xp.where(row[..., _IS_GUESS] != 0, 1, abs(factor))
+    return xp.sign(factor) / xp.maximum(size, row[..., _PEAK])
 
 
-def _scaled(x: Leaf, gain: jax.Array) -> Leaf:
-    return cast(x, working_dtype(x)) * cast(gain, working_dtype(x)) if is_trained(x) else x
+def _scaled(x: Leaf, gain: Leaf) -> Leaf:
+    if not is_trained(x):
+        return _library(x).zeros_like(x)
+    dtype = np.float32 if x.dtype.itemsize < 4 else x.dtype
+    return x.astype(dtype) * gain.astype(dtype)
+
+
+def _gain_everywhere(snapshot: Leaf, gain: Leaf) -> Leaf:
+    return _scaled(_library(snapshot).ones_like(snapshot), gain)
+
+
+def _travelled_dtype(snapshot: Leaf) -> DType:
+    return np.dtype(snapshot.dtype) if snapshot.dtype.itemsize > 4 else narrow_dtype(snapshot)
 
 
 class Change(NamedTuple):
@@ -48,7 +65,7 @@ class Change(NamedTuple):
 
     new: str
     old: str
-    convert: Callable[[Leaf, jax.Array], Leaf] = lambda x, gain: x
+    convert: Callable[[Leaf, Leaf], Leaf] = lambda x, gain: x
     dtype: Callable[[Leaf], DType] = lambda x: np.dtype(x.dtype)
     below: Path = ()  # the part of the field that changes
 
@@ -83,12 +100,7 @@ WRAPPERS = (
         "slow_snapshot",
         changes=(
             _VELOCITY,
-            Change(
-                "travelled",
-                "slow_snapshot",
-                lambda x, gain: _scaled(jnp.ones_like(x), gain),
-                narrow_dtype,
-            ),
+            Change("travelled", "slow_snapshot", _gain_everywhere, _travelled_dtype),
             _flag("lacks_travelled", "since_sync"),
         ),
         dropped=("probes",),
@@ -136,7 +148,7 @@ class Recipe(NamedTuple):
     def make(self, stored: Mapping[Path, Leaf]) -> Leaf:
         """Returns the new leaf, which is a NumPy array unless its source is JAX's."""
         source = stored[self.source]
-        gain = _gain(stored[self.probes], self.parameter) if self.probes else jnp.ones(())
+        gain = _gain(stored[self.probes], self.parameter) if self.probes else np.ones(())
         # A sweep has one gain for each member.
         gain = gain.reshape(gain.shape + (1,) * (source.ndim - gain.ndim))
         made = self.change.convert(source, gain).astype(self.change.dtype(source))

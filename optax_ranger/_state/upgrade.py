@@ -112,21 +112,23 @@ def _is_earlier(node: object) -> bool:
     return isinstance(node, Mapping) and migration.layout_of(set(node)) is not None
 
 
-def _upgraded_wrappers(state: PyTree) -> PyTree:
-    def upgraded(node: PyTree) -> PyTree:
+def upgraded_wrappers(state: PyTree) -> PyTree:
+    """Returns `state`, with today's fields in the mappings that stand for earlier wrappers."""
+
+    def converted(node: PyTree) -> PyTree:
         if not _is_earlier(node):
             return node
         fields = _upgraded_fields(node, None)
-        return _with_fields(node, {name: _upgraded_wrappers(x) for name, x in fields.items()})
+        return _with_fields(node, {name: upgraded_wrappers(x) for name, x in fields.items()})
 
     if not any(map(_is_earlier, jax.tree.leaves(state, _is_earlier))):
         return state
-    return jax.tree.map(upgraded, state, is_leaf=_is_earlier)
+    return jax.tree.map(converted, state, is_leaf=_is_earlier)
 
 
-def without_classes(state: PyTree) -> PyTree:
-    """Returns `state`, in which mappings that stand for an earlier release's stages are today's."""
-    state = _upgraded_wrappers(state)
+def upgraded(state: PyTree) -> PyTree:
+    """Returns `upgraded_wrappers(state)`, with integers for the bools of stages without a class."""
+    state = upgraded_wrappers(state)
     stored = dict(trees.leaves_with_paths(state))
     flags = {path: x for path, x in stored.items() if not set(path[-1:]).isdisjoint(_FLAG_NAMES)}
     recipes = migration.of_flags({path: str(getattr(x, "dtype", "")) for path, x in flags.items()})
@@ -204,7 +206,7 @@ def restore_without_probes(restore: Callable[[PyTree], PyTree], like: _State) ->
     else:
         errors[0].add_note(f"Nor does it fit the template of release 0.3: {errors[1]}")
         raise errors[0]
-    found = dict(trees.leaves_with_paths(without_classes(stored)))
+    found = dict(trees.leaves_with_paths(upgraded(stored)))
 
     def placed(path: Path, template: Leaf) -> Leaf:
         leaf, sharding = found[path], placement(template)

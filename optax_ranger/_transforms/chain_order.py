@@ -5,8 +5,9 @@ one could read. So this looks at the calling frames for the `init` of a chain. I
 tests/transforms/test_chain_order.py fails if Optax renames the variables that it reads.
 """
 
+import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import NamedTuple
 
@@ -30,18 +31,26 @@ class _Chain(NamedTuple):
     params: optax.Params
 
 
-def _calling_chains(frame: FrameType) -> Iterator[_Chain]:
-    """Yields the chains whose `init` has led to `frame`, from the innermost."""
-    while caller := frame.f_back:
-        if caller.f_code is _CHAIN:  # `frame` is then its generator expression.
-            inits = list(caller.f_locals["init_fns"])
-            yield _Chain(inits, None, inits.index(frame.f_locals["fn"]), caller.f_locals["params"])
-        elif caller.f_code is _NAMED_CHAIN:
-            stages = dict(caller.f_locals["transforms"])
-            inits, names = [tx.init for tx in stages.values()], list(stages)
-            position = names.index(caller.f_locals["name"])
-            yield _Chain(inits, names, position, caller.f_locals["params"])
-        frame = caller
+def _chain_in(frame: FrameType, callee: FrameType) -> _Chain | None:
+    """Returns the chain whose `init` runs in `frame`, if that is what it is."""
+    if frame.f_code is _CHAIN:  # `callee` is then its generator expression.
+        inits = list(frame.f_locals["init_fns"])
+        return _Chain(inits, None, inits.index(callee.f_locals["fn"]), frame.f_locals["params"])
+    if frame.f_code is _NAMED_CHAIN:
+        stages = dict(frame.f_locals["transforms"])
+        inits, names = [tx.init for tx in stages.values()], list(stages)
+        return _Chain(inits, names, names.index(frame.f_locals["name"]), frame.f_locals["params"])
+    return None
+
+
+def _calling_chains() -> list[_Chain]:
+    """Returns the chains whose `init` has led to this call, from the innermost."""
+    chains, frame = [], inspect.currentframe()
+    while frame and frame.f_back:
+        with contextlib.suppress(KeyError):  # An Optax with other variables must still work.
+            chains.append(_chain_in(frame.f_back, frame))
+        frame = frame.f_back
+    return list(filter(None, chains))
 
 
 def _only_smooths(state: optax.OptState) -> bool:
@@ -78,8 +87,7 @@ def _message(chain: _Chain, later: list[int]) -> str:
 
 def check_is_last() -> None:
     """Raises if the calling `init` is that of a stage which a chain follows with another."""
-    frame = inspect.currentframe()
-    for chain in _calling_chains(frame) if frame else ():
+    for chain in _calling_chains():
         later = [
             i
             for i in range(chain.position + 1, len(chain.inits))

@@ -95,11 +95,7 @@ _State = MasterWeightsState | CompactMasterWeightsState
 
 def check_outermost(who: str, inner_state: optax.OptState, params: optax.Params) -> None:
     """Refuses master weights inside `who`, which would show them float32 and so disable them."""
-
-    def is_master(node: object) -> bool:
-        return schema.has_role(node, "master")
-
-    has_master = any(map(is_master, jax.tree.leaves(inner_state, is_master)))
+    has_master = schema.any_within(inner_state, lambda stage: stage.role == "master")
     if has_master and any(map(_is_narrow, jax.tree.leaves(params))):
         raise ValueError(
             f"with_master_weights cannot keep small steps from inside {who}. "

@@ -1,7 +1,6 @@
 """Adam's moments and the direction made of them, shared by RAdam and LAMB."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -145,16 +144,8 @@ def _sqrt_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[ja
     return root, tangents[0] * jnp.where(root > 0, 0.5 / jnp.where(root > 0, root, 1), 0)
 
 
-def _divide_by_root(x: jax.Array, square: jax.Array, eps: jax.Array) -> jax.Array:
-    return x / cast(sqrt(square) + eps, x.dtype)
-
-
 def direction(
-    moments: Moments,
-    c: Coefficients,
-    p: jax.Array | None,
-    g: jax.Array | None,
-    divide: Callable[[jax.Array, jax.Array, jax.Array], jax.Array] = _divide_by_root,
+    moments: Moments, c: Coefficients, p: jax.Array | None, g: jax.Array | None
 ) -> jax.Array:
     """The formula of `Coefficients`. `p` is None without weight decay; `g` is for Nesterov."""
     m, c = moments.mu, c.like(moments)
@@ -162,7 +153,7 @@ def direction(
     numerator = c.mu * m
     if c.gradient is not None:
         numerator += c.gradient * squarable(cast(g, m.dtype))
-    u = divide(numerator, c.nu * v + c.root, c.eps)
+    u = numerator / cast(sqrt(c.nu * v + c.root) + c.eps, m.dtype)
     return u if p is None else u + c.decay * cast(p, m.dtype)
 
 

@@ -95,11 +95,7 @@ def _step(u: jax.Array, lead: jax.Array, average: jax.Array, c: _Coefficients) -
 
 def _check_no_slow_weights(inner_state: optax.OptState) -> None:
     """A stage with slow weights must see the weights that it moves, and here it would not see z."""
-
-    def has_slow_weights(node: object) -> bool:
-        return bool((found := schema.of(node)) and found.keeps("slow"))
-
-    if any(map(has_slow_weights, jax.tree.leaves(inner_state, has_slow_weights))):
+    if schema.any_within(inner_state, lambda stage: stage.keeps("slow")):
         raise ValueError(
             "primal_averaging takes the place of a lookahead or another average, and cannot wrap "
             "one. Give it the fast optimizer: radam instead of ranger, for example."

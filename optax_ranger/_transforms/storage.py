@@ -109,9 +109,7 @@ class Compact(NamedTuple):
         self, held: Moments, c: Coefficients, p: jax.Array | None, g: jax.Array | None = None
     ) -> jax.Array:
         """Adam's direction, from the codes. A TPU then does the whole update in one kernel."""
-        if not _is_compact(held):
-            return direction(held, c, p, g)
-        return direction(self.load(held), c, p, g, xla.divide_by_root)
+        return direction(self.load(held), c, p, g)
 
     def for_norm(self, held: Moments) -> Moments:
         """The codes, with the lowest in place of 0.

@@ -119,14 +119,18 @@ def test_a_name_that_cannot_be_read_back_is_refused(params, message, tmp_path, c
 @pytest.mark.parametrize(
     ("tx", "dtype"),
     [
-        (lambda: orx.with_master_weights(orx.radam(0.1)), "bfloat16"),
-        (lambda: orx.ranger(0.1, sync_period=3, compact=True), "float32"),
+        (lambda freeze: orx.with_master_weights(optax.chain(orx.radam(0.1), freeze)), "bfloat16"),
+        (lambda freeze: optax.chain(orx.ranger(0.1, sync_period=3), freeze), "float32"),
+        (
+            lambda freeze: optax.chain(orx.ranger(0.1, sync_period=3, compact=True), freeze),
+            "float32",
+        ),
     ],
-    ids=["master weights", "compact Ranger"],
+    ids=["master weights", "Ranger", "compact Ranger"],
 )
 def test_a_weight_that_a_later_stage_freezes_is_exported_unchanged(tx, dtype, tmp_path):
     params = {"frozen": jnp.ones(2, dtype), "trained": jnp.ones(2, dtype)}
-    tx = optax.chain(tx(), optax.freeze({"frozen": True, "trained": False}))
+    tx = tx(optax.freeze({"frozen": True, "trained": False}))
     state = TrainState.create(apply_fn=None, params=params, tx=tx)
     step = jax.jit(lambda state: state.apply_gradients(grads=params))
     for _ in range(4):

@@ -107,13 +107,6 @@ def test_stacked_leaves_get_their_own_results():
     np.testing.assert_array_equal(largest, [X[0].max(), X[2].max()])
 
 
-def test_divide_by_root_is_right_to_five_digits_over_the_whole_range():
-    square = np.float32([0, *np.geomspace(1e-37, 3e38, 10_000)])
-    for eps in np.float32([1e-30, 1e-8, 1]):
-        expected = 3 / (np.sqrt(square.astype(np.float64)) + eps)
-        np.testing.assert_allclose(jax.jit(xla.divide_by_root)(3.0, square, eps), expected, 2e-5)
-
-
 def compiled_step(tx, params):
     step = jax.jit(functools.partial(helpers.step, tx), donate_argnums=(0, 1))
     with jax.default_device(jax.devices("cpu")[0]):
@@ -147,7 +140,6 @@ def kernels(tx):
         ("_past_the_library", functools.partial(temporary_memory, params=X.ravel()), orx.lamb(0.1)),
         ("stored", lambda tx: temporary_memory(tx, X.astype(jnp.bfloat16)), COMPACT_MASTER),
         ("_second_if_needed", sums_in_every_step, orx.lamb(0.1)),
-        ("divide_by_root", temporary_memory, orx.ranger(0.1, compact=True)),
         ("write_in_turn", temporary_memory, orx.radam(0.1, compact=True)),
         ("after", lambda tx: temporary_memory(tx, X.astype(jnp.bfloat16)), COMPACT_MASTER),
         ("on_cpu", temporary_memory, orx.ranger(0.1)),

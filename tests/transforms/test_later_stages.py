@@ -3,6 +3,7 @@
 import functools
 
 import chex
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -236,6 +237,14 @@ def test_a_callback_in_the_inner_optimizer_fires_once_a_step():
     count = optax.stateless(lambda u, _: (jax.debug.callback(lambda: calls.append(1)), u)[1])
     helpers.run(orx.lookahead(optax.chain(optax.adam(0.1), count)), W, G)
     assert len(calls) == len(G)
+
+
+def test_tracing_leaks_nothing_and_leaves_an_inner_states_python_values_alone():
+    named = optax.GradientTransformation(lambda _: ("name", 3), lambda u, state, _: (u, state))
+    tx = orx.lookahead(optax.chain(optax.adam(0.1), named))
+    with jax.checking_leaks():
+        _, state = eqx.filter_jit(tx.update)(W, tx.init(W), W)
+    assert [type(x) for x in state.fast_state[1]] == [str, int]
 
 
 def test_a_large_factor_on_16_bit_weights_sends_no_sync_backwards():
