@@ -35,7 +35,7 @@ def test_temporary_memory_on_a_cpu_is_a_small_share_of_the_weights(name, compact
     ("tx", "dtype", "most"),
     [
         (orx.with_master_weights(steps.ours("ranger", True), compact=True), jnp.bfloat16, 0.55),
-        (orx.with_master_weights(steps.ours("radam"), compact=True), jnp.bfloat16, 1.55),
+        (orx.with_master_weights(steps.ours("radam"), compact=True), jnp.bfloat16, 0.55),
         (steps.ours("ranger", True), jnp.bfloat16, 0.26),
         (orx.ranger(0.1, slow_momentum=0.5), jnp.float32, 0.001),
         (orx.lookahead(optax.adamw(0.1)), jnp.float32, 0.001),

@@ -289,3 +289,17 @@ class Step:
             default=lambda x: jnp.zeros_like(x, bool),
         )
         return jax.tree.map(_Copies(xla.stored(never)).of, self._slots)
+
+
+def with_copies(
+    step: Callable[[], tuple[_Result, _State]], count: int, counter: jax.Array
+) -> tuple[list[_Result], _State]:
+    """Returns the updates of `step()` followed by `count` copies of them, and its state.
+
+    `counter` is an int32 from the wrapper's own state, which is not negative.
+    """
+    if not isinstance(counter, jax.core.Tracer):  # Outside `jit`, every array is stored anyway.
+        updates, state = step()
+        return [updates] * (1 + count), state
+    traced = Step(step)
+    return [traced.updates, *(traced.copy(counter + k) for k in range(count))], traced.state

@@ -1,5 +1,6 @@
 """Opening what earlier releases stored by pickle, `flax.serialization` or plain Orbax."""
 
+import collections
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
@@ -170,19 +171,21 @@ def _earlier_template(like: PyTree, has_probes: bool) -> PyTree:
                 np.float32, len(jax.tree.leaves(weights)) or 1, migration.PROBE_COLUMNS
             ),
         }
-        return {name: (gone | now)[name] for name in layout.fields[: None if has_probes else -1]}
+        fields = {name: (gone | now)[name] for name in layout.fields[: None if has_probes else -1]}
+        # Equinox stores the leaves in their order, and JAX would sort a dict's.
+        return fields if isinstance(node, Mapping) else collections.OrderedDict(fields)
 
     return jax.tree.map(earlier, like, is_leaf=lambda node: _earlier_layout(node) is not None)
 
 
 def restore_without_probes(restore: Callable[[PyTree], PyTree], like: _State) -> _State:
-    """Restores a state that any release saved with plain Orbax.
+    """Restores a state that any release saved with plain Orbax, or with Equinox.
 
     The states of lookahead and master weights have other fields than they had up to release 0.3,
-    and Orbax refuses a template whose fields differ. So this calls `restore` with each release's
-    template until one fits, and converts the result. `Run` and `load` need no such call. Nor do
-    pickle and `flax.serialization`, unless they were given an `nnx.State` or plain dicts, which no
-    longer have the optimizer's classes.
+    and those libraries refuse a template whose fields differ. So this calls `restore` with each
+    release's template until one fits, and converts the result. `Run` and `load` need no such call.
+    Nor do pickle and `flax.serialization`, unless they were given an `nnx.State` or plain dicts,
+    which no longer have the optimizer's classes.
 
     Args:
         restore: Your own call that restores the state, as a function of the template.
@@ -195,13 +198,19 @@ def restore_without_probes(restore: Callable[[PyTree], PyTree], like: _State) ->
         ...         return manager.restore(step, args=ocp.args.StandardRestore(like))
         ...
         ...     return orx.restore_without_probes(restore, state)
+
+        With NNX, give it the `nnx.State`, and update the objects from the result:
+
+        >>> from flax import nnx
+        >>> def resume_nnx(manager, step, model, optimizer):
+        ...     nnx.update((model, optimizer), resume(manager, step, nnx.state((model, optimizer))))
     """
     errors = []
     for template in (like, _earlier_template(like, True), _earlier_template(like, False)):
         try:
             stored = restore(template)
             break
-        except (ValueError, KeyError) as error:
+        except Exception as error:  # Each library has its own for a template that does not fit.
             errors.append(error)
     else:
         errors[0].add_note(f"Nor does it fit the template of release 0.3: {errors[1]}")

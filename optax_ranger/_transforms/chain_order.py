@@ -7,7 +7,7 @@ tests/transforms/test_chain_order.py fails if Optax renames the variables that i
 
 import contextlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import FrameType
 from typing import NamedTuple
 
@@ -46,7 +46,8 @@ def _chain_in(frame: FrameType, callee: FrameType) -> _Chain | None:
 def _calling_chains() -> list[_Chain]:
     """Returns the chains whose `init` has led to this call, from the innermost."""
     chains, frame = [], inspect.currentframe()
-    while frame and frame.f_back:
+    # A later stage that `_shapes` is looking at does not stand where the chain has got to.
+    while frame and frame.f_back and frame.f_code is not _shapes.__code__:
         with contextlib.suppress(KeyError):  # An Optax with other variables must still work.
             chains.append(_chain_in(frame.f_back, frame))
         frame = frame.f_back
@@ -63,40 +64,38 @@ def _only_smooths(state: optax.OptState) -> bool:
     return schema.has_role(state, "smoothing")
 
 
-def _message(chain: _Chain, later: list[int]) -> str:
-    def written(positions: range, own: str) -> list[str]:
-        stages = [own if i == chain.position else f"stage_{i + 1}" for i in positions]
+def _message(chain: _Chain, smoothing: list[int]) -> str:
+    def written(positions: Iterable[int], own: str) -> str:
+        stages = {i: own if i == chain.position else f"stage_{i + 1}" for i in positions}
         if chain.names is None:
-            return stages
-        return [f"({chain.names[i]!r}, {x})" for i, x in zip(positions, stages, strict=True)]
+            return f"optax.chain({', '.join(stages.values())})"
+        pairs = (f"({chain.names[i]!r}, {stage})" for i, stage in stages.items())
+        return f"optax.named_chain({', '.join(pairs)})"
 
-    kind = "optax.chain" if chain.names is None else "optax.named_chain"
-    everything, inside = range(len(chain.inits)), range(later[-1] + 1)
-    given = ", ".join(written(everything, "with_master_weights(tx)"))
-    mended = f"with_master_weights({kind}({', '.join(written(inside, 'tx'))}))"
-    if smoothing := [f"stage_{i + 1}" for i in everything[len(inside) :]]:
-        mended = f"optax.chain({', '.join([mended, *smoothing])})"
+    everything = range(len(chain.inits))
+    mended = f"with_master_weights({written((i for i in everything if i not in smoothing), 'tx')})"
+    if smoothing:
+        mended = f"optax.chain({', '.join([mended, *(f'stage_{i + 1}' for i in smoothing)])})"
     return (
         "with_master_weights must wrap every stage that changes updates. Its own updates are "
         "already rounded to 16 bits, so scaling them loses steps. Only smooth_params may follow it."
-        f"\n  Instead of: {kind}({given})\n  write:      {mended}\n"
-        'A run that began with the first resumes with allow_changes=["state"], and carry_over '
-        "converts its state."
+        f"\n  Instead of: {written(everything, 'with_master_weights(tx)')}"
+        f"\n  write:      {mended}\n"
+        "A wrapper such as MultiSteps stays around with_master_weights. For stages that are masked "
+        "to different parameters, use optax.partition. A run that has begun resumes with "
+        'allow_changes=["state"], and the changelog says how to convert other stored states.'
     )
-
-
-def check_is_last() -> None:
-    """Raises if the calling `init` is that of a stage which a chain follows with another."""
-    for chain in _calling_chains():
-        later = [
-            i
-            for i in range(chain.position + 1, len(chain.inits))
-            if not _only_smooths(_shapes(chain.inits[i], chain.params))
-        ]
-        if later:
-            raise ValueError(_message(chain, later))
 
 
 def _shapes(init: _Init, params: optax.Params) -> optax.OptState:
     # The parameters are closed over, since an Equinox model's functions cannot be traced.
     return jax.eval_shape(lambda: init(params))
+
+
+def check_is_last() -> None:
+    """Raises if the calling `init` is that of a stage which a chain follows with another."""
+    for chain in _calling_chains():
+        later = range(chain.position + 1, len(chain.inits))
+        smoothing = [i for i in later if _only_smooths(_shapes(chain.inits[i], chain.params))]
+        if len(smoothing) < len(later):
+            raise ValueError(_message(chain, smoothing))

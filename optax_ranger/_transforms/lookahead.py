@@ -5,7 +5,6 @@ filter of updates, like momentum, and whatever else is done to updates or parame
 """
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -57,9 +56,7 @@ def _recall(p: jax.Array, kept: _Kept, window: _Window) -> xla.Pair:
     # The snapshot is taken after a sync, and not at it, so that XLA can write it in place.
     snapshot = window.storage.snapshot(kept.snapshot, p)
     snapshot = jnp.where(window.is_first, cast(p, snapshot.dtype), snapshot)
-    so_far = window.storage.read(kept.travelled, p, snapshot)
-    # An exact snapshot shows the start of a window by itself, since nothing has moved from it.
-    return snapshot, so_far if snapshot.dtype == p.dtype else jnp.where(window.is_first, 0, so_far)
+    return snapshot, jnp.where(window.is_first, 0, window.storage.read(kept.travelled, p, snapshot))
 
 
 @per_leaf("update_dtype")
@@ -105,17 +102,6 @@ def _rest(params: PyTree, kept: _Kept, window: _Window) -> _Kept:
     pairs = map_numeric(recall, params, kept.snapshot, kept.travelled)
     snapshot, travelled = (map_numeric(lambda _, x, k=k: x[k], params, pairs) for k in (0, 1))
     return _Kept(snapshot, travelled, kept.velocity)
-
-
-def _fast_steps(
-    step: Callable[[], tuple[list[jax.Array], optax.OptState]], count: int, since_sync: jax.Array
-) -> tuple[list[list[jax.Array]], optax.OptState]:
-    """Returns the updates of `step()` and `count` copies of them, and its state."""
-    if not isinstance(since_sync, jax.core.Tracer):  # Outside `jit`, all is stored anyway.
-        steps, state = step()
-        return [steps] * (1 + count), state
-    traced = rewrite.Step(step)
-    return [traced.updates, *(traced.copy(since_sync + k) for k in range(count))], traced.state
 
 
 @schema.state(
@@ -248,7 +234,7 @@ def lookahead(
             _Window(since_sync == 0, is_last, slow_step_size, slow_momentum, storage)
         )
         fast_step = functools.partial(leaves.through, fast, fast_state, params, extra_args)
-        (steps, *copies), fast_state = _fast_steps(fast_step, 1 + has_momentum, since_sync)
+        (steps, *copies), fast_state = rewrite.with_copies(fast_step, 1 + has_momentum, since_sync)
         columns = map(leaves.flatten, (snapshot, travelled, velocity))
         kept, new = [_Kept(*row) for row in zip(*columns, strict=True)], {}
         for i in leaves.trained:

@@ -1,5 +1,6 @@
 """float32 master weights for 16-bit parameters."""
 
+import functools
 from collections.abc import Mapping
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_ranger._core import checks, schema, xla
+from optax_ranger._core import checks, rewrite, schema, xla
 from optax_ranger._core.leaves import (
     Leaves,
     cast,
@@ -113,17 +114,20 @@ def _step(u: jax.Array, p: jax.Array, master: jax.Array) -> xla.Pair:
 
 
 @per_leaf()
-def _compact_step(u: jax.Array, p: jax.Array, residual: jax.Array, seed: jax.Array) -> xla.Pair:
-    """Returns the same update, and the new residual."""
+def _compact_step(
+    u: jax.Array, copy: jax.Array, p: jax.Array, residual: jax.Array, seed: jax.Array
+) -> xla.Pair:
+    """Returns the same update, and the new residual. On a CPU, that takes its own `copy` of `u`."""
     if not _is_narrow(p):
         return u, residual
+    old, carried = cast(p, np.float32), residuals.decode(p, residual)
     # The small terms are added first, so that steps below float32's last place count too.
-    old = cast(p, np.float32)
-    pending = xla.shareable(residuals.decode(p, residual) + cast(u, np.float32))
+    pending, again = (carried + cast(x, np.float32) for x in (u, copy))
     # Each of the parameter and its residual needs the other's old value, so one must be kept apart.
     new = cast(xla.stored(cast(xla.round_to(old + pending, p.dtype), p.dtype)), np.float32)
     move = xla.shareable(new - old)
-    residual = xla.stored(residuals.encode(pending - move, new, p.dtype, seed))
+    rest = xla.on_cpu(again, otherwise=pending) - move
+    residual = xla.stored(residuals.encode(rest, new, p.dtype, seed))
     return xla.after(residual, move, seed), residual
 
 
@@ -184,10 +188,13 @@ def with_master_weights(
         count, residual, new = state.rounding_count + 1, leaves.flatten(state.residual), {}
         stored = zip(leaves.params, residual, strict=True)
         master = leaves.unflatten([map_numeric(_with_residual, p, x) for p, x in stored])
-        steps, inner_state = leaves.through(inner, state.inner_state, master, extra)
+        step = functools.partial(leaves.through, inner, state.inner_state, master, extra)
+        (steps, copies), inner_state = rewrite.with_copies(step, 1, cast(count >> 1, np.int32))
         seeds = rounding.seeds("master", count, leaves)
         for i in leaves.trained:
-            new[i], residual[i] = _compact_step(steps[i], leaves.params[i], residual[i], seeds[i])
+            new[i], residual[i] = _compact_step(
+                steps[i], copies[i], leaves.params[i], residual[i], seeds[i]
+            )
         return leaves.updates(new), CompactMasterWeightsState(
             inner_state, leaves.unflatten(residual), count
         )

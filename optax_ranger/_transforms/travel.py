@@ -38,16 +38,45 @@ def _half_place(p: jax.Array) -> jax.Array:
     return float(info.eps) / 2 * power
 
 
-def _refined(
+def _rounds_to(
     total: jax.Array, noise: jax.Array | None, moved: jax.Array, slack: jax.Array | None = None
 ) -> jax.Array:
-    """Returns `total`, but `moved` where `noise` rounds that to `total`, give or take `slack`."""
+    """Returns where `noise` rounds `moved` to `total`, give or take `slack`."""
     power, middle = rounding.leading_power(total), total
     if noise is not None:
         share = (np.float32(rounding.HALF) - cast(noise, np.float32)) * np.float32(2**-23)
         middle += share * jnp.where(total < 0, -power, power)
     reach = _HALF_PLACE * power if slack is None else _HALF_PLACE * power + slack
-    return jnp.where(jnp.abs(moved - middle) <= reach, moved, total)
+    return jnp.abs(moved - middle) <= reach
+
+
+@jax.custom_jvp
+def _restored(total: jax.Array, moved: jax.Array, agrees: jax.Array) -> jax.Array:
+    """Returns `total`, with the digits of `moved` where the two agree."""
+    return jnp.where(agrees, moved, total)
+
+
+@_restored.defjvp
+def _restored_jvp(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> xla.Pair:
+    """The slope is the sum's own, and that of `moved` gives only the digits that bfloat16 drops.
+
+    A later factor of 1 leaves the two values equal, but not their slopes in that factor.
+    """
+    of_total, of_moved = (xla.round_to(x, jnp.bfloat16) for x in tangents[:2])
+    return _restored(*primals), of_total + jnp.where(primals[2], tangents[1] - of_moved, 0)
+
+
+@jax.custom_jvp
+def _unless_still(total: jax.Array, moved: jax.Array) -> jax.Array:
+    """Returns `total`, but 0 for an element that is frozen, pruned or held at a bound."""
+    return jnp.where(moved == 0, 0, total)
+
+
+@_unless_still.defjvp
+def _unless_still_jvp(primals: xla.Pair, tangents: xla.Pair) -> xla.Pair:
+    """An element that stands still because its steps are 0 keeps their slope."""
+    total = _unless_still(*primals)
+    return total, jnp.where(total == primals[0], tangents[0], 0)
 
 
 def _shows_digits(p: jax.Array, snapshot: jax.Array) -> bool:
@@ -95,13 +124,14 @@ class Storage(NamedTuple):
         return jnp.where(self.lacks_snapshot, cast(_distance(p, stored), stored.dtype), stored)
 
     def read(self, travelled: jax.Array, p: jax.Array, snapshot: jax.Array) -> jax.Array:
-        """Returns the sum so far. It is 0 for an element that is frozen, pruned or at a bound."""
+        """Returns the sum so far."""
         moved, total = _distance(p, snapshot), cast(travelled, working_dtype(p))
         if self.lacks_travelled is not None:
             total = jnp.where(self.lacks_travelled, total * moved, total)
         if _shows_digits(p, snapshot):
-            total = _refined(total, self.last_noise, moved, _half_place(p))
-        return jnp.where(moved == 0, 0, total)
+            agrees = _rounds_to(total, self.last_noise, moved, _half_place(p))
+            total = _restored(total, moved, agrees)
+        return _unless_still(total, moved)
 
     def write(self, total: jax.Array) -> jax.Array:
         """Returns the sum as it is stored."""
@@ -113,7 +143,8 @@ class Storage(NamedTuple):
         """Returns the sum that `read` gave, from what `write` has made of it."""
         total = cast(travelled, working_dtype(p))
         if _shows_digits(p, snapshot):
-            total = _refined(total, self.noise, _distance(p, snapshot))
+            moved = _distance(p, snapshot)
+            total = _restored(total, moved, _rounds_to(total, self.noise, moved))
         return total
 
 

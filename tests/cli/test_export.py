@@ -115,6 +115,9 @@ def test_a_name_that_cannot_be_read_back_is_refused(params, message, tmp_path, c
     assert os.listdir(tmp_path) == ["1"]
 
 
+COMPACT_RANGER = orx.ranger(0.1, sync_period=3, compact=True)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("tx", "dtype"),
@@ -122,7 +125,7 @@ def test_a_name_that_cannot_be_read_back_is_refused(params, message, tmp_path, c
         (lambda freeze: orx.with_master_weights(optax.chain(orx.radam(0.1), freeze)), "bfloat16"),
         (lambda freeze: optax.chain(orx.ranger(0.1, sync_period=3), freeze), "float32"),
         (
-            lambda freeze: optax.chain(orx.ranger(0.1, sync_period=3, compact=True), freeze),
+            lambda freeze: optax.chain(COMPACT_RANGER, freeze),
             "float32",
         ),
     ],

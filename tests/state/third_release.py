@@ -7,6 +7,7 @@ still to be done. They have that release's probes, and its bool leaves.
 import pickle
 from pathlib import Path
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -140,6 +141,7 @@ def _store(name, state, for_flax):
 if __name__ == "__main__":
     saved = run(FOLDER / "run", STOP, keep_last=1).state
     _store("state", saved, saved)
+    eqx.tree_serialise_leaves(FOLDER / "state.eqx", saved)
     results = {
         "published": stacked(orx.load_params(FOLDER / "run")),
         "end": stacked(train(saved, END - STOP)["params"]),

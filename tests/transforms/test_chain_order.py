@@ -1,11 +1,12 @@
 """Only `smooth_params` may follow `with_master_weights`. These fail if Optax's chains change."""
 
+import chex
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import nnx
+from flax import nnx, serialization
 
 import optax_ranger as orx
 
@@ -63,6 +64,17 @@ def test_an_average_may_follow_in_a_wrapper_but_not_beside_another_stage(later):
         optax.chain(MASTER, optax.chain(optax.scale(0.5), later)).init(PARAMS)
 
 
+def test_a_stored_chain_that_went_on_is_converted_as_the_changelog_says():
+    master = orx.with_master_weights(optax.adamw(0.1))
+    _, trained = master.update({"w": PARAMS["w"] / 100}, master.init(PARAMS), PARAMS)
+    stored = serialization.to_bytes((trained, optax.ScaleByScheduleState(jnp.int32(1))))
+    old = serialization.from_bytes((master.init(PARAMS), RESTARTS.init(PARAMS)), stored)
+    tx = orx.with_master_weights(optax.chain(optax.adamw(0.1), RESTARTS))
+    state, fresh = orx.carry_over(old, tx.init(PARAMS))
+    assert (fresh, state.inner_state[1].count) == ([], 1)
+    chex.assert_trees_all_equal(state.inner_state[0], trained.inner_state)
+
+
 def test_an_equinox_model_with_its_functions_may_be_the_parameters():
     model = eqx.nn.MLP(2, 2, 2, 1, key=jax.random.key(0), dtype=jnp.bfloat16)
     assert len(optax.chain(MASTER, orx.smooth_params()).init(model)) == 2
@@ -75,6 +87,11 @@ def test_an_equinox_model_with_its_functions_may_be_the_parameters():
             optax.chain(optax.clip(1.0), MASTER, RESTARTS, orx.smooth_params()),
             "optax.chain(with_master_weights(optax.chain(stage_1, tx, stage_3)), stage_4)",
         ),
+        (
+            optax.chain(MASTER, orx.smooth_params(), RESTARTS),
+            "optax.chain(with_master_weights(optax.chain(tx, stage_3)), stage_2)",
+        ),
+        (optax.chain(MASTER, MASTER), "with_master_weights(optax.chain(tx, stage_2))"),
         (
             optax.named_chain(("adam", MASTER), ("rate", RESTARTS)),
             "with_master_weights(optax.named_chain(('adam', tx), ('rate', stage_2)))",

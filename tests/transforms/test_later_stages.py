@@ -247,6 +247,31 @@ def test_tracing_leaks_nothing_and_leaves_an_inner_states_python_values_alone():
     assert [type(x) for x in state.fast_state[1]] == [str, int]
 
 
+@pytest.mark.parametrize("differentiate", [jax.jacrev, jax.jacfwd])
+def test_slopes_are_the_definitions_also_where_nothing_seems_to_follow(differentiate):
+    def end(x):
+        def step(carry, g):
+            w, state = helpers.step(tx, *carry, g)
+            return (w + x["edit"], state), None
+
+        tx = optax.chain(orx.lookahead(optax.sgd(x["rate"])), optax.scale(x["factor"]))
+        return jax.lax.scan(step, (W, tx.init(W)), G[:12])[0][0].mean()
+
+    slopes, total = jax.jit(differentiate(end)), formulas.wide(G[:12]).sum(0).mean()
+    for factor, rate in [(1, 0.1), (0.999, 0.1), (0.5, 0.1), (1, 0)]:
+        found = slopes({"factor": np.float32(factor), "rate": np.float32(rate), "edit": 0.0})
+        expected = {"factor": -0.5 * rate * total, "rate": -0.5 * factor * total, "edit": 12}
+        assert_close(found, expected, SHARE)
+
+
+def test_noisy_steps_at_a_period_of_500_are_taken_back_within_3_percent():
+    steps = normal((1000, 1024), seed=2)
+    tx = optax.chain(orx.lookahead(optax.identity(), 500), optax.scale(0.3))
+    expected = 0.5 * 0.3 * formulas.wide(steps).sum(0)
+    error = helpers.run(tx, 0 * ones(1024), steps).params[-1] - expected
+    assert np.linalg.norm(error) < SHARE_AT_500 * np.linalg.norm(expected)
+
+
 def test_a_large_factor_on_16_bit_weights_sends_no_sync_backwards():
     # Each step is a tenth of a last place before the factor, and so within the weights' rounding.
     tx = optax.chain(orx.lookahead(optax.sgd(2.0**-7 / 10)), optax.scale(10.0))
