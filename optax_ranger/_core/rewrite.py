@@ -24,9 +24,10 @@ _State = TypeVar("_State")
 
 # Operations that are worth computing twice, because they fuse into whatever reads them.
 _ELEMENTWISE = frozenset(
-    """abs add and bitcast_convert_type broadcast_in_dim convert_element_type custom_jvp_call div
-    eq ge gt integer_pow iota le lt max min mul ne neg not or platform_index pvary reduce_precision
-    reshard rsqrt select_n shift_left shift_right_logical sign sqrt square sub xor""".split()  # noqa: SIM905
+    """abs add and bitcast_convert_type broadcast_in_dim clamp convert_element_type custom_jvp_call
+    div eq ge gt integer_pow iota is_finite le lt max min mul ne neg not or platform_index pvary
+    reduce_precision reshard rsqrt select_n shift_left shift_right_logical sign sqrt square sub
+    xor""".split()  # noqa: SIM905
 )
 
 

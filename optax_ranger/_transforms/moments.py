@@ -120,7 +120,7 @@ def squarable(g: jax.Array) -> jax.Array:
     if jnp.iscomplexobj(g):
         return jax.lax.complex(squarable(g.real), squarable(g.imag))
     limit = 0.7 * math.sqrt(np.finfo(g.dtype).max)
-    return xla.shareable(jnp.where(jnp.abs(g) < jnp.inf, jnp.clip(g, -limit, limit), g))
+    return xla.shareable(jnp.where(jnp.isfinite(g), jnp.clip(g, -limit, limit), g))
 
 
 def advance(old: Moments, g: jax.Array, c: Coefficients) -> Moments:

@@ -29,25 +29,18 @@ def _distance(p: jax.Array, snapshot: jax.Array) -> jax.Array:
     return xla.shareable(cast(p, working_dtype(p)) - cast(snapshot, working_dtype(p)))
 
 
-def _half_place(p: jax.Array) -> jax.Array:
-    """Returns how far the rounding in `apply_updates` can have moved `p`."""
-    info = jnp.finfo(p.dtype)  # type: ignore[no-untyped-call]
-    power = rounding.leading_power(cast(p, np.float32))
-    if p.dtype == np.float16:  # Only its subnormal numbers are not flushed to zero.
-        power = jnp.maximum(power, float(info.tiny))
-    return float(info.eps) / 2 * power
-
-
-def _rounds_to(
-    total: jax.Array, noise: jax.Array | None, moved: jax.Array, slack: jax.Array | None = None
+def _agrees(
+    total: jax.Array, noise: jax.Array | None, p: jax.Array, snapshot: jax.Array
 ) -> jax.Array:
-    """Returns where `noise` rounds `moved` to `total`, give or take `slack`."""
+    """Returns where some sum that `noise` rounds to `total` takes the snapshot to `p`."""
     power, middle = rounding.leading_power(total), total
     if noise is not None:
         share = (np.float32(rounding.HALF) - cast(noise, np.float32)) * np.float32(2**-23)
         middle += share * jnp.where(total < 0, -power, power)
-    reach = _HALF_PLACE * power if slack is None else _HALF_PLACE * power + slack
-    return jnp.abs(moved - middle) <= reach
+    start, end, reach = cast(snapshot, np.float32), cast(p, np.float32), _HALF_PLACE * power
+    ends = [start + (middle - reach), start + (middle + reach)]
+    low, high = ends if p.dtype == np.float32 else (xla.round_to(x, p.dtype) for x in ends)
+    return jax.lax.clamp(low, end, high) == end
 
 
 @jax.custom_jvp
@@ -129,8 +122,7 @@ class Storage(NamedTuple):
         if self.lacks_travelled is not None:
             total = jnp.where(self.lacks_travelled, total * moved, total)
         if _shows_digits(p, snapshot):
-            agrees = _rounds_to(total, self.last_noise, moved, _half_place(p))
-            total = _restored(total, moved, agrees)
+            total = _restored(total, moved, _agrees(total, self.last_noise, p, snapshot))
         return _unless_still(total, moved)
 
     def write(self, total: jax.Array) -> jax.Array:
@@ -144,7 +136,9 @@ class Storage(NamedTuple):
         total = cast(travelled, working_dtype(p))
         if _shows_digits(p, snapshot):
             moved = _distance(p, snapshot)
-            total = _restored(total, moved, _rounds_to(total, self.noise, moved))
+            is_nearest = self.noise is None
+            rounded = xla.round_to(moved, jnp.bfloat16) if is_nearest else self.write(moved)
+            total = _restored(total, moved, cast(rounded, np.float32) == total)
         return total
 
 
