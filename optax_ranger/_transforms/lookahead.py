@@ -70,15 +70,15 @@ def _step(
 ) -> tuple[jax.Array, _Kept]:
     """Returns a leaf's update and what to keep, from the fast optimizer's update `u`.
 
-    A CPU computes each result in a kernel of its own. So that nothing is stored in between, each
-    takes its own copy of `u`, and a sync reads the sum from the array that is already written.
+    A sync reads the sum back from the array that is already written, so that XLA can write both in
+    place. A CPU computes each result in a kernel of its own, which takes its own copy of `u`.
     """
     u = cast(u, working_dtype(p))
     u_for_sum, *u_for_velocity = (xla.on_cpu(cast(x, u.dtype), otherwise=u) for x in copies)
     snapshot, so_far = _recall(p, kept, window)
     step = jnp.where(window.is_last, 0, travel.counted(u_for_sum, p, snapshot, update_dtype))
     travelled = xla.stored(window.storage.write(so_far + step))
-    so_far = xla.on_cpu(window.storage.read_back(travelled, p, snapshot), otherwise=so_far)
+    so_far = window.storage.read_back(travelled, p, snapshot)
 
     size, velocity = cast(window.slow_step_size, u.dtype), kept.velocity
     sync = u - (1 - size) * (so_far + u)

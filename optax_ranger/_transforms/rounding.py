@@ -115,7 +115,7 @@ def range_of_bfloat16(x: jax.Array) -> xla.Pair:
 
 def even_noise(n: jax.Array) -> jax.Array:
     """The `n`th of a sequence of numbers below 2¹⁶, any run of which is spread evenly."""
-    return n.astype(np.uint32) * np.uint32(_GOLDEN) >> 16
+    return jnp.asarray(n, np.uint32) * np.uint32(_GOLDEN) >> 16
 
 
 def stochastic_floor(x: jax.Array, seed: jax.Array) -> jax.Array:
