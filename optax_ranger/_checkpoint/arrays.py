@@ -57,7 +57,11 @@ def encode(
         if finiteness != checksum.FINITE:
             non_finite[key] = finiteness
         # Among several processes, Orbax takes what each holds for itself only as NumPy.
-        is_local = jax.process_count() > 1 and getattr(array, "is_fully_addressable", True)
+        # It also fails to slice an array in the host's pinned memory.
+        is_pinned = isinstance(array, jax.Array) and array.sharding.memory_kind == "pinned_host"
+        is_local = (jax.process_count() > 1 or is_pinned) and getattr(
+            array, "is_fully_addressable", True
+        )
         stored[key] = np.asarray(array) if is_local else array
     return entries, stored, non_finite
 

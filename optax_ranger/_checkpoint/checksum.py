@@ -16,6 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
+from optax_ranger._core.leaves import in_device_memory
+
 Array = jax.Array | npt.NDArray[np.generic]
 Words = TypeVar("Words", jax.Array, npt.NDArray[np.uint32])
 
@@ -122,9 +124,7 @@ def summary(array: Array, check_finite: bool = True) -> Summary:
         compiled = jax.default_backend() == "cpu" and jax.sharding.get_abstract_mesh().empty
         compiled = compiled and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
         return _on_host(np.asarray(array), check_finite, compiled)
-    if array.sharding.memory_kind not in (None, "device"):
-        array = jax.device_put(array, array.sharding.with_memory_kind("device"))
-    return Summary(*map(int, _on_devices(array, check_finite)))
+    return Summary(*map(int, _on_devices(in_device_memory(array), check_finite)))
 
 
 def of(array: Array) -> int:

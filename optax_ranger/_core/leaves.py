@@ -12,9 +12,11 @@ import numpy as np
 import optax
 from jax.typing import DTypeLike
 
+from optax_ranger._core import trees
 from optax_ranger._core.rows import RowGradient, refuse_rows
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
+_Leaf = TypeVar("_Leaf")
 DType = np.dtype[np.generic]
 
 
@@ -91,8 +93,46 @@ def untouched(gradient: jax.Array, param: jax.Array | None) -> jax.Array:
 def map_numeric(
     f: Callable[..., object], params: optax.Params, *rest: optax.Params
 ) -> optax.Params:
-    """`jax.tree.map`, with None for the leaves of `params` that are not numeric."""
-    return jax.tree.map(lambda p, *xs: f(p, *xs) if is_numeric(p) else None, params, *rest)
+    """`jax.tree.map`, with None for a leaf that is not numeric, or that one of `rest` lacks.
+
+    A state that was made from a filtered Equinox model has None for the model's Python numbers.
+    """
+
+    def leaf(p: object, *others: object) -> object:
+        return f(p, *others) if is_numeric(p) and not any(map(is_none, others)) else None
+
+    return jax.tree.map(leaf, params, *rest)
+
+
+def _explicit_sharding(x: object) -> jax.NamedSharding | None:
+    if not isinstance(x, jax.Array) or not (sharding := jax.typeof(x).sharding).mesh.explicit_axes:
+        return None
+    return typing.cast(jax.NamedSharding, sharding)
+
+
+def sharded_like(x: _Leaf, like: object) -> _Leaf:
+    """`x`, sharded as `like` is if both lie on an explicit mesh, where JAX demands that."""
+    own, wanted = _explicit_sharding(x), _explicit_sharding(like)
+    if own is None or wanted is None or own.spec == wanted.spec or np.shape(x) != np.shape(like):  # type: ignore[call-overload]
+        return x
+    if not isinstance(x, jax.core.Tracer):
+        return typing.cast(_Leaf, jax.device_put(x, x.sharding.update(spec=wanted.spec)))  # type: ignore[attr-defined]
+    with jax.sharding.use_abstract_mesh(
+        own.mesh.abstract_mesh
+    ):  # The caller need not have entered `set_mesh`.
+        return typing.cast(_Leaf, jax.sharding.reshard(x, own.update(spec=wanted.spec)))
+
+
+def in_device_memory(x: _Leaf) -> _Leaf:
+    """`x`, out of the host's pinned memory if it was offloaded there, for computing with it."""
+    if not isinstance(x, jax.Array) or jax.typeof(x).memory_space == jax.memory.Space.Device:
+        return x
+    if isinstance(x, jax.core.Tracer):
+        return typing.cast(_Leaf, jax.device_put(x, jax.memory.Space.Device))
+    # JAX's CPU backend refuses to move a pinned result of `jit`, but lets NumPy read it.
+    is_cpu = x.is_fully_addressable and next(iter(x.devices())).platform == "cpu"
+    place = x.sharding.with_memory_kind("device")
+    return typing.cast(_Leaf, jax.device_put(np.asarray(x) if is_cpu else x, place))
 
 
 def zeros(params: optax.Params, dtype: Callable[[jax.Array], DTypeLike]) -> optax.Params:
@@ -132,8 +172,9 @@ def _widened(gradient: jax.Array | RowGradient, param: object) -> jax.Array | Ro
 class Leaves:
     """The gradients as a list, and other trees as lists in the same order.
 
-    `mirror` is a part of the state that tells integer leaves from others when there are no
-    `params`. With `rows`, a `RowGradient` is let in, to be handed to an inner optimizer.
+    `mirror` is a part of the state with an array for each parameter. The gradients and the
+    parameters are worked on in its sharding, and it tells integer leaves from others when there are
+    no `params`. With `rows`, a `RowGradient` is let in, to be handed to an inner optimizer.
     """
 
     def __init__(
@@ -147,8 +188,16 @@ class Leaves:
         self._treedef: Any = treedef
         if not rows:
             refuse_rows(self.gradients)
-        self.params = self.flatten(params)
-        kinds = self.flatten(mirror) if params is None else self.params
+        self._given, self.params, held = self.gradients, self.flatten(params), self.flatten(mirror)
+        if any(map(_explicit_sharding, jax.tree.leaves(held))):
+            self.gradients = list(map(sharded_like, self.gradients, held))
+            self.params = [
+                jax.tree.map(lambda p, x: sharded_like(p, x), p, x, is_leaf=is_none)
+                if x is not None
+                else p
+                for p, x in zip(self.params, held, strict=True)
+            ]
+        kinds = held if params is None else self.params
         self.trained = [
             i
             for i, (g, p) in enumerate(zip(self.gradients, kinds, strict=True))
@@ -158,6 +207,12 @@ class Leaves:
     def others(self) -> list[int]:
         """The positions that are not in `trained`."""
         return sorted(set(range(len(self.gradients))) - set(self.trained))
+
+    def paths(self) -> list[trees.Path]:
+        """The path of each gradient."""
+        return [
+            path for path, _ in trees.leaves_with_paths(self.unflatten(self._given), is_gradient)
+        ]
 
     def flatten(self, tree: optax.Params | None) -> list[Any]:
         """The leaves of a tree shaped like the gradients; all None for None."""
@@ -174,11 +229,12 @@ class Leaves:
         return update_dtype(_values(self.gradients[i]), self.params[i])
 
     def updates(self, trained: Mapping[int, jax.Array]) -> optax.Updates:
-        """The tree of updates: those given, rounded, and the other leaves untouched."""
-        pairs = enumerate(zip(self.gradients, self.params, strict=True))
+        """The tree of updates: those given, rounded and sharded as the gradients came in."""
+        rounded = {i: cast(u, self.update_dtype(i)) for i, u in trained.items()}
+        pairs = enumerate(zip(self._given, self.params, strict=True))
         return self.unflatten(
             [
-                cast(trained[i], self.update_dtype(i)) if i in trained else untouched(g, p)
+                sharded_like(rounded[i] if i in rounded else untouched(g, p), g)
                 for i, (g, p) in pairs
             ]
         )
@@ -202,7 +258,7 @@ class Leaves:
         updates, state = inner.update(self.unflatten(gradients), state, widen(params), **extra)
         steps = self.flatten(updates)
         refuse_rows(steps)
-        return steps, state
+        return list(map(sharded_like, steps, self.gradients)), state
 
 
 def per_leaf(*static_argnames: str) -> Callable[[_Function], _Function]:

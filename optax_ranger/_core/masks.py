@@ -15,13 +15,18 @@ from optax_ranger._core.leaves import is_none, is_numeric, map_numeric
 PerLeaf = object
 
 
+def _is_hidden(node: object) -> bool:
+    """A parameter that is masked or has no gradient still shows that a name is no typo."""
+    return node is None or isinstance(node, optax.MaskedNode)
+
+
 def exclude(*names: str | re.Pattern[str], min_ndim: int = 0) -> Callable[[optax.Params], PerLeaf]:
     """A mask that is False for the parameters named, and True for the rest.
 
     A leaf is left out if its path, joined by "/", holds one of `names` in any letter case, if a
     compiled pattern among them is found in the path, or if `ndim < min_ndim`. BERT leaves biases
     and norms out of weight decay in this way (Devlin et al., 2019, arXiv:1810.04805). If none
-    of the names is found in the first parameters that it is given, the mask raises.
+    of the names is found in the parameters that it is given, the mask raises.
 
     Args:
         *names: Parts of paths, or compiled regular expressions.
@@ -43,7 +48,6 @@ def exclude(*names: str | re.Pattern[str], min_ndim: int = 0) -> Callable[[optax
             )
     checks.integer("min_ndim", min_ndim, least=0)
     patterns = [re.compile(re.escape(n), re.I) if isinstance(n, str) else n for n in names]
-    is_checked = not names
 
     def is_named(path: str) -> bool:
         return any(pattern.search(path) for pattern in patterns)
@@ -55,22 +59,19 @@ def exclude(*names: str | re.Pattern[str], min_ndim: int = 0) -> Callable[[optax
         return ndim >= min_ndim and not is_named(path)
 
     def mask(params: optax.Params) -> PerLeaf:
-        nonlocal is_checked
         if isinstance(params, jax.Array) and jnp.issubdtype(params.dtype, jnp.integer):
             raise ValueError(
                 "A mask from exclude() was called with a step count, as optax.inject_hyperparams "
                 "calls schedules. Name it in static_args, as in static_args=['mask']."
             )
-        if not is_checked:
-            # What optax.masked hides from this optimizer still shows that a name is no typo.
-            leaves = trees.leaves_with_paths(params, lambda x: isinstance(x, optax.MaskedNode))
+        if names:
+            leaves = trees.leaves_with_paths(params, _is_hidden)
             paths = ["/".join(path) for path, _ in leaves]
             if paths and not any(map(is_named, paths)):
                 raise ValueError(
                     f"exclude: none of {list(names)} is in any parameter's path. The paths look "
                     f"like {paths[:5]}. Correct the names, or leave them out."
                 )
-            is_checked = bool(paths)
         return jax.tree.map_with_path(keeps, params, is_leaf=trees.is_variable)
 
     return mask

@@ -8,6 +8,7 @@ that makes a mean of them, work on arrays whose shape depends on the number of d
 """
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -83,6 +84,15 @@ def _scalar(weight: ArrayLike) -> ArrayLike:
     return weight
 
 
+def _takes_a_key(loss_fn: Callable[..., Any]) -> bool:
+    """Whether `loss_fn` has a third positional parameter."""
+    try:
+        inspect.signature(loss_fn).bind_partial(None, None, None)
+    except TypeError:
+        return False
+    return True
+
+
 def _mean_over_microbatches(
     terms_of: Callable[[PyTree, jax.Array], tuple[_Terms, PyTree]],
     weight: Callable[[PyTree], ArrayLike] | None,
@@ -140,8 +150,8 @@ def elastic_value_and_grad(
 
     Args:
         loss_fn: A pure function `(params, microbatch, key)` that gives the microbatch's mean loss.
-            It is differentiated by the floating-point arrays in `params`. Other leaves, such as an
-            Equinox model's functions, have None for a gradient.
+            It may leave out `key`. It is differentiated by the floating-point arrays in `params`.
+            Other leaves, such as an Equinox model's functions, have None for a gradient.
         microbatches: The number of parts. It must divide the batch's rows, and the number of
             devices must divide it. 24 allows 1, 2, 3, 4, 6, 8, 12 and 24 devices.
         sharding: The mesh, and its axes that share the rows, as in
@@ -182,7 +192,8 @@ def elastic_value_and_grad(
 
         def loss_of(floats: PyTree, microbatch: PyTree, key: jax.Array | None) -> PyTree:
             own, rest = with_own_streams((params.join(floats), args.join(args.floats)), key)
-            result = loss_fn(own, microbatch, key, *rest)
+            more = (key, *rest) if rest or _takes_a_key(loss_fn) else ()
+            result = loss_fn(own, microbatch, *more)
             return result if has_aux else (result, None)
 
         @jax.jit  # It is called twice, and traced once.

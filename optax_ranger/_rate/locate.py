@@ -7,6 +7,7 @@ from typing import TypeVar
 import jax
 
 from optax_ranger._core import trees
+from optax_ranger._core.leaves import in_device_memory
 from optax_ranger._core.trees import Leaf, Path, PyTree
 from optax_ranger._rate.state import RateState
 from optax_ranger._state import outline
@@ -74,7 +75,8 @@ def names(state: outline.Outline, stages: Sequence[outline.Stage]) -> list[str]:
     ]
 
 
-def _by_path(state: PyTree) -> dict[Path, RateState]:
+def by_path(state: PyTree) -> dict[Path, RateState]:
+    """Every rate state by its path."""
     return {p: x for p, x in trees.leaves_with_paths(state, _is_rate_state) if _is_rate_state(x)}
 
 
@@ -82,7 +84,7 @@ def groups(state: PyTree) -> dict[str, RateState]:
     """Every rate state by its group's name, wrappers and all."""
     if not rate_states(state):
         return {}
-    found, rates = outline.of_stages(state), _by_path(state)
+    found, rates = outline.of_stages(state), by_path(state)
     return dict(zip(names(found, [found.stages[x] for x in rates]), rates.values(), strict=True))
 
 
@@ -98,7 +100,7 @@ def later_decays(state: PyTree) -> list[list[int]]:
     rates = rate_states(state)
     if all(rate.last_rate is not None for rate in rates[1:]):
         return [[] for _ in rates]
-    found, paths = outline.of_stages(state), list(_by_path(state))
+    found, paths = outline.of_stages(state), list(by_path(state))
     decays = [i for i, rate in enumerate(rates) if rate.last_rate is None]
     return [[i for i in decays if scales(found, paths[i], path)] for path in paths]
 
@@ -126,8 +128,11 @@ def _jitted(transition: Callable[..., RateState]) -> Callable[..., RateState]:
 
 def _restore_type(old: Leaf, new: jax.Array) -> jax.Array:
     """Places `new` as `old` was placed, so that the training step is not compiled again."""
-    if isinstance(new, jax.core.Tracer) or not isinstance(old, jax.Array):
+    if not isinstance(old, jax.Array):
         return new
+    if isinstance(new, jax.core.Tracer):
+        space = jax.typeof(old).memory_space
+        return new if jax.typeof(new).memory_space == space else jax.device_put(new, space)
     if old.committed:
         return new if new.sharding == old.sharding else jax.device_put(new, old.sharding)
     return jax.device_put(jax.device_get(new)) if new.committed else new
@@ -147,7 +152,9 @@ def apply(
     rebuild = False
     for i, args in found.items():
         old = plain(nodes[i])
-        new = jax.tree.map(_restore_type, old, _jitted(transition)(old, *args))
+        new = jax.tree.map(
+            _restore_type, old, _jitted(transition)(jax.tree.map(in_device_memory, old), *args)
+        )
         if old is nodes[i]:
             nodes[i], rebuild = new, True
         else:

@@ -18,6 +18,9 @@ from optax_ranger._rate.progress import INT32_MAX
 Axes = tuple[int, ...]  # the shape of the replica or sweep axes that `pmap` or `vmap` gives a state
 Metrics = Mapping[str, object] | jax.typing.ArrayLike | Sequence[float]
 Count = TypeVar("Count")
+# The best value before any validation. Optax's SAM would make NaN of an infinity, which releases up
+# to 0.3 stored, since it blends two states by 0 and 1.
+_NO_BEST = float(np.finfo(np.float32).max)
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -122,12 +125,18 @@ class MonitorState(NamedTuple):
 
 def init(monitor: StallMonitor, axes: Axes = ()) -> MonitorState:
     """The state before any validation."""
-    worst = {"min": np.inf, "max": -np.inf}
+    worst = {"min": _NO_BEST, "max": -_NO_BEST}
     return MonitorState(
         {name: jnp.full(axes, worst[mode], widest_float()) for name, mode in monitor.metrics},
         {name: jnp.zeros(axes, jnp.int32) for name, _ in monitor.metrics},
         jnp.zeros(axes, jnp.int32),
     )
+
+
+def shown_best(best: Leaf, mode: str) -> Leaf:
+    """A stored best value as users see it, which is infinite before any validation."""
+    arrays = jnp if isinstance(best, jax.Array) else np
+    return arrays.where(abs(best) < _NO_BEST, best, np.inf if mode == "min" else -np.inf)
 
 
 def select(monitor: StallMonitor, metrics: Metrics, axes: Axes = ()) -> dict[str, Leaf]:
@@ -193,7 +202,7 @@ def observe(
     for (name, mode), delta in zip(monitor.metrics, monitor.min_delta, strict=True):
         best = state.best_metrics[name]
         value = cast(values[name], best.dtype)
-        valid, first = jnp.isfinite(value), ~jnp.isfinite(best)
+        valid, first = jnp.isfinite(value), ~(jnp.abs(best) < _NO_BEST)
         # Infinities are kept out of the arithmetic, where they would make NaN.
         old, new = jnp.where(first, 0, best), jnp.where(valid, value, 0)
         gain = old - new if mode == "min" else new - old

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from optax_ranger._core.trees import Leaf, PyTree
-from optax_ranger._rate import locate
-from optax_ranger._rate.monitor import stalls
+from optax_ranger._rate import later, locate
+from optax_ranger._rate.monitor import shown_best, stalls
 from optax_ranger._rate.state import RateState
 
 
@@ -29,8 +29,8 @@ class Status(NamedTuple):
             several optimizers, whether that of any monitor has.
         improved: Whether the combined count is 0.
         learning_rate: The rate of the last update. It is None before the first update (0 inside
-            `jit`). A `scale_by_lr_decay` multiplies the rate of one of our optimizers by its
-            present scale; after any other it gives None.
+            `jit`). It includes the present scale of a later `scale_by_lr_decay` or
+            `reduce_on_plateau`, and is None after any other stage that may change the updates.
     """
 
     updates: Any
@@ -70,15 +70,20 @@ def status(state: PyTree) -> Status:
 
 def _with_later_decays(state: PyTree, found: list[RateState], main: RateState) -> Status:
     """The status of `main`, in which a rate and the decays chained after it count as one."""
-    later = locate.later_decays(state)
+    decays = locate.later_decays(state)
     own = next(i for i, rate in enumerate(found) if rate is main)
-    first = next((i for i, decays in enumerate(later) if own in decays), own)
-    parts = {i: read(found[i]) for i in (first, *later[first])}
-    factor, rate = math.prod(parts[i].scale for i in later[first]), parts[first].learning_rate
+    first = next((i for i, after in enumerate(decays) if own in after), own)
+    parts = {i: read(found[i]) for i in (first, *decays[first])}
+    factor, rate = math.prod(parts[i].scale for i in decays[first]), parts[first].learning_rate
+    others = later.other_factors(state)[first]
+    if others is None or rate is None:
+        rate = None
+    else:
+        rate = math.prod((_number(later.read(state, path)) for path in others), start=rate * factor)
     return parts[own]._replace(
         scale=parts[first].scale * factor,
         decays=sum(part.decays for part in parts.values()),
-        learning_rate=None if rate is None else rate * factor,
+        learning_rate=rate,
     )
 
 
@@ -89,7 +94,7 @@ def read(state: RateState) -> Status:
     if not traced:
         state = jax.device_get(state)
     progress, monitor, counts = state.progress, state.rate_settings.monitor, state.monitor_state
-    names = [name for name, _ in monitor.metrics] if monitor else []
+    modes = dict(monitor.metrics) if monitor else {}
     combined = stalls(monitor, counts) if monitor and counts else 0
     result = Status(
         updates=progress.updates_done,
@@ -97,8 +102,8 @@ def read(state: RateState) -> Status:
         tokens=progress.amount("tokens") if traced else _exact_tokens(state),
         scale=state.decay_scale,
         decays=state.decay_count,
-        best={name: counts.best_metrics[name] for name in names} if counts else {},
-        stalled={name: counts.stall_counts[name] for name in names} if counts else {},
+        best={x: shown_best(counts.best_metrics[x], modes[x]) for x in modes} if counts else {},
+        stalled={name: counts.stall_counts[name] for name in modes} if counts else {},
         should_stop=combined >= monitor.stop_after if monitor and monitor.stop_after else False,
         improved=combined == 0,
         learning_rate=state.last_rate if traced or np.any(progress.updates_done) else None,
@@ -109,6 +114,10 @@ def read(state: RateState) -> Status:
 def _exact_tokens(state: RateState) -> np.ndarray:
     high, low = (np.asarray(word, np.uint64) for word in state.progress[2:])
     return high << np.uint64(32) | low
+
+
+def _number(value: Leaf) -> Leaf:
+    return value if isinstance(value, jax.core.Tracer) else _to_python(value)
 
 
 def _to_python(value: Leaf) -> Leaf:

@@ -1,17 +1,18 @@
 """Following a state's learning rates from step to step, for the history and the log."""
 
+import operator
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from optax_ranger._core.trees import PyTree, is_variable, unwrap
-from optax_ranger._rate import locate, monitor
+from optax_ranger._core.trees import Path, PyTree, is_variable, node_at, unwrap
+from optax_ranger._rate import later, locate, monitor
 from optax_ranger._rate.state import RateSettings, RateState
 from optax_ranger._run.display import Display, text
 from optax_ranger._run.history import Row
-from optax_ranger._run.readings import Number, Reading, at_hand, follow, routes
+from optax_ranger._run.readings import Number, Reading, Route, at_hand, follow, routes
 
 
 class Rate(NamedTuple):
@@ -22,6 +23,7 @@ class Rate(NamedTuple):
     scale: Number = None  # These three only with a decay
     decays: Number = None
     stall_counts: tuple[Number, ...] = ()
+    factors: tuple[Number, ...] = ()  # those of another library's later stages
 
     @classmethod
     def of(cls, state: RateState) -> "Rate":
@@ -52,6 +54,11 @@ def joined(causes: str | None, cause: str) -> str:
     return "+".join(dict.fromkeys([*(causes.split("+") if causes else ()), cause]))
 
 
+def _route_to(state: PyTree, leaf: Path) -> Route:
+    stage = node_at(state, leaf[:-1])
+    return [*routes(state, lambda node: node is stage)[0], operator.attrgetter(leaf[-1])]
+
+
 class Rates:
     """A state's learning rates by group, with the numbers that were last read of them."""
 
@@ -67,12 +74,18 @@ class Rates:
         self._has_variables = any(is_variable(rate.decay_count) for rate in groups.values())
         main = locate.main(groups.values()) if groups else None
         self._main = next((name for name, rate in groups.items() if rate is main), "")
-        names, later = list(groups), locate.later_decays(state)
-        self._scaled_by = {k: [names[i] for i in x] for k, x in zip(names, later, strict=True) if x}
+        names, after = list(groups), locate.later_decays(state)
+        self._scaled_by = {k: [names[i] for i in x] for k, x in zip(names, after, strict=True) if x}
         self._columns = {name: [f"learning_rate/{name}".rstrip("/")] for name in names}
         if len(groups) > 1:  # The only one has a name if another library trains the other weights.
             plain = next((k for k, x in self._scaled_by.items() if self._main in x), self._main)
             self._columns[plain].insert(0, "learning_rate")
+        self._factors: dict[str, list[Route]] = {}
+        for name, paths in zip(names, later.other_factors(state), strict=True):
+            if paths is None:  # A later stage changes this rate by a factor that cannot be read.
+                self._columns[name] = []
+            elif paths:
+                self._factors[name] = [_route_to(state, path) for path in paths]
 
     def arrays(self, state: PyTree) -> dict[str, Rate]:
         """The rates of `state`. One that was donated, and is yet to be replaced, has none."""
@@ -81,6 +94,9 @@ class Rates:
             self._search(state)
             found = locate.groups(state)
         rates = {name: Rate.of(rate) for name, rate in found.items()}
+        for name, factors in self._factors.items():
+            values = tuple(unwrap(follow(state, route)) for route in factors)
+            rates[name] = rates[name]._replace(factors=values)
         leaves = jax.tree_util.tree_leaves(rates)
         return {} if any(hasattr(x, "is_deleted") and x.is_deleted() for x in leaves) else rates
 
@@ -89,7 +105,7 @@ class Rates:
         row = {}
         for name, route in self._routes.items():
             rate, known = follow(state, route), self._known.get(name)
-            if type(rate) is not RateState or known is None or self._scaled_by:
+            if type(rate) is not RateState or known is None or self._scaled_by or self._factors:
                 return None
             last, decays = rate.last_rate, rate.decay_count
             if self._has_variables:
@@ -110,6 +126,8 @@ class Rates:
             if name in rates and (last := rates[name].last) is not None:
                 for decay in self._scaled_by.get(name, ()):  # It is chained after the optimizer.
                     last = np.multiply(last, self._known.get(decay, rates[decay]).scale).tolist()
+                for factor in rates[name].factors:
+                    last = np.multiply(last, factor).tolist()
                 row |= dict.fromkeys(columns, last)
         return row
 

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optax_ranger._core.leaves import in_device_memory
 from optax_ranger._core.trees import PyTree
 
 Number = Any  # a Python number, or a list with one for each member
@@ -51,6 +52,7 @@ class Reading:
     def __init__(self, tree: PyTree) -> None:
         arrays, structure = jax.tree_util.tree_flatten(tree)
         self._structure: Any = structure
+        arrays = list(map(in_device_memory, arrays))
         try:
             self._vectors = _pack(arrays)
         except ValueError:  # They lie on different devices, and cannot enter one computation.

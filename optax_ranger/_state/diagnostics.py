@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from optax_ranger._core import trees
+from optax_ranger._core.leaves import in_device_memory
 from optax_ranger._core.trees import Path, PyTree
-from optax_ranger._rate import locate
+from optax_ranger._rate import later, locate
 from optax_ranger._state import outline
 from optax_ranger._state.outline import Outline, Stage
 from optax_ranger._transforms.diagnostics import NORMS
@@ -24,7 +25,7 @@ class _Plan(NamedTuple):
 
     leaves: dict[str, int]
     counts: dict[str, int]  # For a trust ratio, a leaf that has only the state's leading axes.
-    decays: dict[str, list[int]]  # For a rate, the scales of the decays that are chained after it.
+    decays: dict[str, list[int]]  # For a rate, the scales of the stages that are chained after it.
 
 
 def _recorded(stage: Stage) -> _Names:
@@ -67,7 +68,7 @@ def _named(state: Outline, role: str) -> dict[str, tuple[Stage, Path]]:
             found["/".join([quantity, *prefix, *parameter])] = stage, path
     if role == "rate" and len(stages) > 1:
         # As in `status`: the first with a monitor, else the first, or the rate that this scales.
-        main = min(stages, key=lambda stage: not state.origins[stage.path].modes)
+        main = min(stages, key=lambda x: (not state.origins[x.path].modes, not _recorded(x)))
         first = next((x for x in stages if main in _decays_after(state, x)), main)
         found |= {name: (first, path) for (name,), path in _recorded(first).items()}
     return found
@@ -81,12 +82,15 @@ def _plan(structure: "jax.tree_util.PyTreeDef") -> _Plan:
     plan = _Plan({}, {}, {})
     for role in ("rate", "spikes", "diagnostics", "adam"):
         for name, (stage, path) in _named(state, role).items():
+            others = later.factors_after(numbered, state, stage.path) if role == "rate" else []
+            if others is None:  # A later stage changes the rate by a factor that cannot be read.
+                continue
             plan.leaves[name] = index[path]
             if role == "adam":
                 plan.counts[name] = index[stage.at("count")]
             if role == "rate":
-                later = _decays_after(state, stage)
-                plan.decays[name] = [index[x.at("decay_scale")] for x in later]
+                own = [x.at("decay_scale") for x in _decays_after(state, stage)]
+                plan.decays[name] = [index[x] for x in own + others]
     return plan
 
 
@@ -137,4 +141,4 @@ def diagnostics(state: PyTree) -> dict[str, jax.Array]:
         {'learning_rate': 0.5, 'skipped': 0}
     """
     leaves, structure = jax.tree.flatten(trees.as_pytree(state))
-    return dict(_scalars(*jax.tree.map(leaves.__getitem__, _plan(structure))))
+    return dict(_scalars(*jax.tree.map(lambda i: in_device_memory(leaves[i]), _plan(structure))))

@@ -169,6 +169,7 @@ def _function_name(function: object) -> str:
     """The package and the qualified name. The module is left out, since releases move code."""
     if isinstance(function, functools.partial):
         return _function_name(function.func)
+    function = function if callable(function) else type(function)
     package = str(getattr(function, "__module__", "")).partition(".")[0]
     name = str(getattr(function, "__qualname__", None) or getattr(function, "__name__", ""))
     # A script's functions have another module when it is imported than when it is run.

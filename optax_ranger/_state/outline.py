@@ -139,13 +139,14 @@ def _nearest(stages: Mapping[Path, Stage], path: Path) -> Stage | None:
 
 
 def is_function(leaf: object) -> bool:
-    """Whether a leaf is code, as an Equinox model's activation is.
+    """Whether a leaf is code, as an Equinox model's activation is, or its mark of a tied weight.
 
     A callable object without a name is not: it may hold values, which would be lost.
     """
     if isinstance(leaf, functools.partial):
         return is_function(leaf.func)
-    return callable(leaf) and hasattr(leaf, "__name__")
+    is_tie = schema.name_of(type(leaf)) == "equinox.SharedNode"
+    return is_tie or (callable(leaf) and hasattr(leaf, "__name__"))
 
 
 def _spec(leaf: Leaf) -> Spec:

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import optax
 
 from optax_ranger._core import schema, trees
+from optax_ranger._core.leaves import sharded_like
 from optax_ranger._core.trees import PyTree
 
 
@@ -15,15 +16,21 @@ def reset_if(condition: jax.Array, state: optax.OptState, fresh: optax.OptState)
     """
 
     def choose(old: PyTree, new: PyTree) -> PyTree:
+        if old is None:  # `fresh` may be made from an Equinox model that `init` got filtered.
+            return None
         if found := schema.of(old):
             return _reset_fields(condition, found, old, new)
         if jnp.issubdtype(jnp.result_type(old), jax.dtypes.prng_key):
             return old
         # A select is exact for inf and bools, where blending by 0 and 1 is not.
         # `fresh` has None where it was made from gradients that leave a parameter out.
-        return jnp.where(condition, jnp.zeros_like(old) if new is None else new, old)
+        return jnp.where(
+            condition, jnp.zeros_like(old) if new is None else sharded_like(new, old), old
+        )
 
-    return jax.tree.map(choose, state, fresh, is_leaf=lambda node: schema.of(node) is not None)
+    return jax.tree.map(
+        choose, state, fresh, is_leaf=lambda x: x is None or schema.of(x) is not None
+    )
 
 
 def _reset_fields(condition: jax.Array, found: schema.Schema, old: PyTree, new: PyTree) -> PyTree:

@@ -1,17 +1,27 @@
 """An optimizer's first state, placed on the parameters' mesh."""
 
+import itertools
+from collections.abc import Iterable
+
 import jax
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from optax_ranger._core import checks, trees
+from optax_ranger._state import layout
 
 
-def _beside(params: optax.Params, state: optax.OptState) -> optax.OptState:
-    """`state` on the one device that `params` were put on, if there is one."""
-    arrays = [x for x in jax.tree.leaves(params) if isinstance(x, jax.Array)]
-    places = {x.sharding for x in arrays if not isinstance(x, jax.core.Tracer) and x.committed}
-    return jax.device_put(state, places.pop()) if len(places) == 1 else state
+def _only_device(params: optax.Params) -> jax.sharding.Sharding | None:
+    """The sharding of the one device that `params` were put on, if there is one."""
+    leaves = (x for x in jax.tree.leaves(params) if not isinstance(x, jax.core.Tracer))
+    places = set(filter(None, map(layout.placement, leaves)))
+    return places.pop() if len(places) == 1 else None
+
+
+def _with_shardings(shapes: optax.OptState, shardings: Iterable[object]) -> optax.OptState:
+    leaves, structure = jax.tree.flatten(shapes)
+    placed = (x.update(sharding=sharding) for x, sharding in zip(leaves, shardings, strict=False))
+    return jax.tree.unflatten(structure, placed)
 
 
 def init_sharded(tx: optax.GradientTransformation, params: optax.Params) -> optax.OptState:
@@ -23,7 +33,8 @@ def init_sharded(tx: optax.GradientTransformation, params: optax.Params) -> opta
 
     Args:
         tx: Any optimizer.
-        params: The parameters, already placed.
+        params: The parameters, already placed. For their `jax.ShapeDtypeStruct`s, the result is
+            the state's shapes with their shardings, as a restore needs, and nothing is allocated.
 
     Examples:
         >>> from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -40,8 +51,20 @@ def init_sharded(tx: optax.GradientTransformation, params: optax.Params) -> opta
         if not isinstance(leaf, jax.core.Tracer)
         and isinstance(getattr(leaf, "sharding", None), NamedSharding)
     }
+    is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(params))
+    # An Equinox model's functions cannot be traced, so only its arrays are passed.
+    leaves, structure = jax.tree.flatten(params)
+    arrays = [x if hasattr(x, "shape") else None for x in leaves]
+
+    def init(arrays: list[object]) -> optax.OptState:
+        whole = (old if x is None else x for x, old in zip(arrays, leaves, strict=True))
+        return tx.init(jax.tree.unflatten(structure, whole))
+
     if not placed:
-        return _beside(params, tx.init(params))
+        device = _only_device(params)
+        if is_abstract:
+            return _with_shardings(jax.eval_shape(init, arrays), itertools.repeat(device))
+        return jax.device_put(tx.init(params), device) if device else tx.init(params)
     meshes = {leaf.sharding.mesh for leaf in placed.values()}
     if len(meshes) > 1:
         raise ValueError(f"params must lie on one mesh, and lie on {len(meshes)}: {meshes}.")
@@ -53,7 +76,9 @@ def init_sharded(tx: optax.GradientTransformation, params: optax.Params) -> opta
             (p.sharding for p in mirrored if p is not None and p.shape == leaf.shape), replicated
         )
 
-    shapes = jax.eval_shape(tx.init, params)
+    shapes = jax.eval_shape(init, arrays)
     shardings = [sharding_of(*pair) for pair in trees.leaves_with_paths(shapes)]
-    init = jax.jit(lambda params: jax.tree.leaves(tx.init(params)), out_shardings=shardings)
-    return jax.tree.unflatten(jax.tree.structure(shapes), init(params))
+    if is_abstract:
+        return _with_shardings(shapes, shardings)
+    made = jax.jit(lambda arrays: jax.tree.leaves(init(arrays)), out_shardings=shardings)(arrays)
+    return jax.tree.unflatten(jax.tree.structure(shapes), made)

@@ -193,7 +193,7 @@ def scale_by_lamb(
     ) -> tuple[optax.Updates, _State]:
         checks.has_params("LAMB", params)
         checks.state_class("LAMB", state, state_class)
-        leaves = Leaves(updates, params)
+        leaves = Leaves(updates, params, mirror=state.nu)
         options = options_of(updates, params, leaves)
         count = optax.safe_increment(state.count)
         decay = moments.decay_at(weight_decay, state.weight_decay_count)

@@ -227,13 +227,14 @@ def lookahead(
                 "Convert it with carry_over(state, tx.init(params))."
             )
         fast_state, velocity = fast_state if has_momentum else (fast_state, None)
-        leaves = Leaves(updates, params, rows=True)
+        leaves = Leaves(updates, params, mirror=snapshot, rows=True)
         is_last = since_sync >= cast(sync_period, jnp.int32) - 1
         storage = travel.Storage.at(since_sync, sync_period, lacks, compact)
         window = xla.stored(
             _Window(since_sync == 0, is_last, slow_step_size, slow_momentum, storage)
         )
-        fast_step = functools.partial(leaves.through, fast, fast_state, params, extra_args)
+        seen = leaves.unflatten(leaves.params)
+        fast_step = functools.partial(leaves.through, fast, fast_state, seen, extra_args)
         (steps, *copies), fast_state = rewrite.with_copies(fast_step, 1 + has_momentum, since_sync)
         columns = map(leaves.flatten, (snapshot, travelled, velocity))
         kept, new = [_Kept(*row) for row in zip(*columns, strict=True)], {}

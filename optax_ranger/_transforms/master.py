@@ -205,9 +205,10 @@ def with_master_weights(
         checks.has_params("with_master_weights", params)
         expected = CompactMasterWeightsState if compact else MasterWeightsState
         checks.state_class("with_master_weights", state, expected)
-        leaves = Leaves(updates, params, rows=True)
         if isinstance(state, CompactMasterWeightsState):
+            leaves = Leaves(updates, params, mirror=state.residual, rows=True)
             return update_compact(leaves, state, extra_args)
+        leaves = Leaves(updates, params, mirror=state.master_weights, rows=True)
         return update_plain(leaves, state, extra_args)
 
     return optax.GradientTransformationExtraArgs(init, update)

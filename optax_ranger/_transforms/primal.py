@@ -153,10 +153,12 @@ def primal_averaging(
     ) -> tuple[optax.Updates, PrimalAveragingState]:
         checks.has_params("primal_averaging", params)
         checks.state_class("primal_averaging", state, PrimalAveragingState)
-        leaves, old_x, old_z = Leaves(updates, params, rows=True), state.x_share, state.z_share
+        leaves = Leaves(updates, params, mirror=state.lead, rows=True)
+        old_x, old_z = state.x_share, state.z_share
         x_share, z_share = (cast(Beta.of(mu).complement, old_x.dtype) for mu in (mu_x, mu_y))
         c = _Coefficients(1 - old_x, (1 - z_share) * x_share + (z_share - old_z), old_z)
-        steps, inner_state = leaves.through(inner, state.inner_state, params, extra_args)
+        seen = leaves.unflatten(leaves.params)
+        steps, inner_state = leaves.through(inner, state.inner_state, seen, extra_args)
         share = _newest_share(old_x, old_z)
         average = [  # A frozen leaf has an average too, which comes to rest on it.
             map_numeric(lambda p, x: _averaged(p, x, share), p, x)

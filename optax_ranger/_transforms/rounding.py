@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ranger._core import trees, xla
-from optax_ranger._core.leaves import Leaves, is_gradient
+from optax_ranger._core import xla
+from optax_ranger._core.leaves import Leaves
 
 # 2³² over the golden ratio, whose multiples spread evenly.
 _GOLDEN = 0x9E3779B9
@@ -39,9 +39,8 @@ def init_count() -> jax.Array:
 
 def seeds(stage: str, count: jax.Array, leaves: Leaves) -> list[jax.Array]:
     """A seed for each leaf, at this stage's update number `count`."""
-    step = _mix(count * np.uint32(_GOLDEN) + _checksum(stage))
-    paths = trees.leaves_with_paths(leaves.unflatten(leaves.gradients), is_gradient)
-    return xla.unstack(step + np.array([_checksum(*path) for path, _ in paths], np.uint32))
+    step = _mix(jnp.asarray(count) * np.uint32(_GOLDEN) + _checksum(stage))
+    return xla.unstack(step + np.array([_checksum(*path) for path in leaves.paths()], np.uint32))
 
 
 def noise(seed: jax.Array, like: jax.Array) -> tuple[jax.Array, jax.Array]:

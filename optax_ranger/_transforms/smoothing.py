@@ -76,7 +76,7 @@ def smooth_params(rate: jax.typing.ArrayLike = 1e-4) -> optax.GradientTransforma
         **extra_args: object,
     ) -> tuple[optax.Updates, SmoothParamsState]:
         checks.has_params("smooth_params", params)
-        leaves = Leaves(updates, params)
+        leaves = Leaves(updates, params, mirror=state.smoothed)
         count = optax.safe_increment(state.smoothed_count)
         weight = jnp.maximum(cast(rate, widest_float()), 9 / (cast(count, widest_float()) + 9))
         average = leaves.flatten(state.smoothed)
@@ -89,7 +89,8 @@ def smooth_params(rate: jax.typing.ArrayLike = 1e-4) -> optax.GradientTransforma
 
         for i in leaves.others():  # Frozen leaves too may have been loaded after init.
             average[i] = map_numeric(follow, leaves.params[i], average[i])
-        unchanged = leaves.updates({i: leaves.gradients[i] for i in leaves.trained})
+        given = leaves.flatten(updates)
+        unchanged = leaves.updates({i: given[i] for i in leaves.trained})
         return unchanged, SmoothParamsState(leaves.unflatten(average), count)
 
     return optax.GradientTransformationExtraArgs(init, update)

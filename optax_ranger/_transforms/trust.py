@@ -9,7 +9,8 @@ import optax
 from jax.typing import ArrayLike
 
 from optax_ranger._core import checks, masks, trees, xla
-from optax_ranger._core.leaves import Leaves, cast, is_none, is_numeric, is_trained
+from optax_ranger._core.leaves import Leaves, cast, is_none, is_numeric, is_trained, sharded_like
+from optax_ranger._core.trees import PyTree
 from optax_ranger._transforms.norms import Squares
 
 Bounds = tuple[ArrayLike | None, ArrayLike | None] | None
@@ -96,8 +97,16 @@ def trust_ratio(
     return _clip(jnp.where(zero, 1, weight_norm) / jnp.where(zero, 1, update.norm()), bounds)
 
 
+def _is_linen_box(node: object) -> bool:
+    """Whether `node` is a parameter with Linen's sharding annotation."""
+    return hasattr(node, "unbox") and hasattr(node, "names")
+
+
 def init_ratios(stack_axes: masks.PerLeaf, params: optax.Params) -> optax.Params:
-    """Ratios of 1: a scalar for each leaf, a vector for stacked layers, and none for integers."""
+    """Ratios of 1: a scalar for each leaf, a vector for stacked layers, and none for integers.
+
+    They lack their parameter's axes, and so must not inherit its sharding annotation.
+    """
     leaves, treedef = jax.tree.flatten(params, is_none)
 
     def ones(leaf: jax.Array, axes: tuple[int, ...]) -> jax.Array | None:
@@ -106,14 +115,23 @@ def init_ratios(stack_axes: masks.PerLeaf, params: optax.Params) -> optax.Params
         shape = getattr(leaf, "shape", ())
         return jnp.ones([n for axis, n in enumerate(shape) if axis not in axes], jnp.float32)
 
-    return jax.tree.unflatten(treedef, map(ones, leaves, norm_axes(stack_axes, params)))
+    def unannotated(node: PyTree) -> PyTree:
+        return node.replace(names=()) if _is_linen_box(node) else trees.unwrap(node)
+
+    ratios = jax.tree.unflatten(treedef, map(ones, leaves, norm_axes(stack_axes, params)))
+    return jax.tree.map(
+        unannotated, ratios, is_leaf=lambda x: _is_linen_box(x) or trees.is_variable(x)
+    )
 
 
 def record(
     recorded: optax.Params, ratios: Mapping[int, jax.Array], leaves: Leaves, count: jax.Array
 ) -> optax.Params:
     """`recorded` with the ratios of update number `count`, and 1 for leaves that took none."""
-    found, never = leaves.flatten(recorded), count < 0
-    for i in leaves.trained:
-        found[i] = xla.overwrite(found[i], cast(ratios.get(i, 1), jnp.float32), never)
-    return leaves.unflatten(found)
+    paths = leaves.paths()
+    new = {paths[i]: cast(ratios.get(i, 1), jnp.float32) for i in leaves.trained}
+    found = [
+        xla.overwrite(old, sharded_like(new[path], old), count < 0) if path in new else old
+        for path, old in trees.leaves_with_paths(recorded)
+    ]
+    return jax.tree.unflatten(jax.tree.structure(recorded), found)

@@ -234,3 +234,9 @@ def test_an_error_says_what_would_do(options, batch, message):
         options["sharding"] = rows_over(options.pop("devices"))
     with pytest.raises((TypeError, ValueError), match=message):
         orx.elastic_value_and_grad(squared_error, **options)(W, batch)
+
+
+def test_a_loss_that_draws_nothing_need_not_take_a_key():
+    value_and_grad = orx.elastic_value_and_grad(lambda w, x: jnp.mean(w * x), microbatches=2)
+    for key in ((), (KEY,)):
+        assert value_and_grad(jnp.array(2.0), jnp.arange(4.0), *key) == (3, 1.5)

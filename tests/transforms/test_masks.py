@@ -49,6 +49,15 @@ def test_exclude_raises_with_real_paths_when_no_name_is_found():
         decayed_paths(tx)
 
 
+def test_exclude_gives_each_tree_the_same_answer_in_either_order():
+    mask, without_biases = orx.exclude("bias"), {"kernel": np.ones(2)}
+    for _ in range(2):
+        with pytest.raises(ValueError, match="none of"):
+            mask(without_biases)
+        assert not mask(PARAMS)["Dense_0"]["bias"]
+    assert mask(without_biases | {"bias": None}) == {"kernel": True, "bias": None}
+
+
 def test_exclude_accepts_a_name_that_a_partition_has_hidden():
     ours = orx.radam(0.1, weight_decay=0.1, mask=orx.exclude("bias"))
     labels = jax.tree.structure(PARAMS).unflatten(["frozen"] * 2 + ["ours"] * 3)

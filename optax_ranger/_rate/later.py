@@ -1,0 +1,80 @@
+"""What the later stages of a chain make of a learning rate."""
+
+import collections
+from collections.abc import Iterator
+
+from optax_ranger._core import trees
+from optax_ranger._core.trees import Leaf, Path, PyTree
+from optax_ranger._rate import locate
+from optax_ranger._state import outline
+from optax_ranger._state.outline import Outline
+
+# By role, the field that holds the factor which a stage multiplies updates by.
+_FACTORS = {"ReduceLROnPlateauState": "scale", "rate": "decay_scale"}
+# These stages leave the size of an update alone.
+_NEUTRAL = {"smoothing", "ZeroNansState", "SnapshotState", "MonitorState"}
+# A member with one of these is another optimizer, as in a tuple of states.
+_OPTIMIZERS = {"learning rate", "adam"}
+
+
+def _members(state: PyTree, found: Outline, node: Path) -> list[str]:
+    """Returns the names of a chain's members in their order, or none if `node` is no chain."""
+    if found.is_chain(node):
+        return list(map(str, range(found.origins[node].length or 0)))
+    if node in found.stages or not isinstance(
+        named := trees.node_at(state, node), collections.OrderedDict
+    ):
+        return []
+    # That is the state of `optax.named_chain`, unless it holds the user's data.
+    return list(named) if all((*node, name) in found.origins for name in named) else []
+
+
+def _factors_in(state: PyTree, found: Outline, member: Path) -> Iterator[Path | None]:
+    """Yields the leaves that a member of a chain multiplies by, and None for an unknown change."""
+    roles = {x.schema.role for at, x in found.stages.items() if trees.is_within(at, member)}
+    role = found.stages[member].schema.role if member in found.stages else None
+    if role in _FACTORS:
+        yield (*member, _FACTORS[role])
+    elif roles & _OPTIMIZERS or roles - {"masked", "hyperparams"} in ({x} for x in _NEUTRAL):
+        return
+    elif names := _members(state, found, member) if member in found.origins else []:
+        for name in names:
+            yield from _factors_in(state, found, (*member, name))
+    else:
+        yield None
+
+
+def _is_masked(found: Outline, path: Path) -> bool:
+    return path in found.stages and found.stages[path].schema.role == "masked"
+
+
+def factors_after(state: PyTree, found: Outline, rate: Path) -> list[Path] | None:
+    """Returns the leaves by which later stages multiply the updates of the rate state at `rate`.
+
+    It is None if one of them may change the updates by a factor that its state does not show. The
+    decays that `locate.scales` counts as a part of the optimizer are left out.
+    """
+    factors: list[Path | None] = []
+    for depth, own in enumerate(rate):
+        chain, names = rate[:depth], _members(state, found, rate[:depth])
+        for name in names[names.index(own) + 1 :] if names else ():
+            # Masked members of one chain are the optimizers of different groups.
+            if not (_is_masked(found, (*chain, own)) and _is_masked(found, (*chain, name))):
+                factors += _factors_in(state, found, (*chain, name))
+    if None in factors:
+        return None
+    is_own = {
+        x: x[-1] == "decay_scale" and locate.scales(found, x[:-1], rate) for x in factors if x
+    }
+    return [path for path, counted in is_own.items() if not counted]
+
+
+def other_factors(state: PyTree) -> list[list[Path] | None]:
+    """Returns `factors_after` each of `locate.rate_states`."""
+    found = outline.of_stages(state)
+    return [factors_after(state, found, path) for path in locate.by_path(state)]
+
+
+def read(state: PyTree, path: Path) -> Leaf:
+    """Returns the array at `path`."""
+    return trees.read(trees.unwrap(trees.node_at(state, path)))
