@@ -1,4 +1,4 @@
-"""Reads a dict from JSON, from what Python prints, or from Hydra's YAML. Nothing is evaluated."""
+"""Reads a dict from JSON, from what Python prints, or from YAML. Nothing is evaluated."""
 
 import ast
 import json
@@ -9,13 +9,18 @@ from collections.abc import Iterable, Mapping
 from optax_ranger.compat import _files
 from optax_ranger.compat._settings import brief
 
-# A dict, JSON text, a dict as Python prints it, or the path of a file that holds either text.
+# A dict, JSON text, YAML text, a dict as Python prints it, or the path of a file with such text.
 DictConfig = Mapping[str, object] | str | os.PathLike[str]
 
 # A model card lists the dict after "- optimizer:". The line after it does not affect the update.
 _CARD = re.compile(r"^[ \t]*+(?:[-*] +)?(?:optimizer:|training_precision: *\w+)", re.MULTILINE)
 _CLASS_NAME = re.compile(r"(?:\w++[.>])*+(?!(?:ya?ml|json|txt)$)\w+")
 _HYDRA_YAML = re.compile(r"^[ \t]*+_target_:", re.MULTILINE)
+# Blank lines, comments and the marks that open a YAML document.
+_PREAMBLE = r"(?:\s++|[#%].*+|---)*+"
+# JSON and Python quote a dict's keys. YAML need not, and also has lines like "lr: 0.1".
+_QUOTED_DICT = re.compile(_PREAMBLE + r"\{(?!\s*+[\w.-]++\s*+:)")
+_YAML_MAPPING = re.compile(_PREAMBLE + r"(?:\{|[^\n:{\[]++:(?!\S))")
 _MAX_PYTHON = 200_000  # characters: Python's parser is far slower than JSON's
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 
@@ -30,14 +35,31 @@ def read(config: DictConfig) -> dict[str, object]:
     if isinstance(config, Mapping):
         return dict(config)
     if not isinstance(config, str | os.PathLike):
-        raise TypeError(f"config must be a dict, JSON text or a path, got {brief(config)}.")
+        raise TypeError(
+            f"config must be a dict, JSON or YAML text, or a path, got {brief(config)}."
+        )
     source, text = "config", _files.pasted(config)
-    if text is None or (_files.may_be_path(text) and not re.search("{|_target_:", text)):
+    if text is None or (_files.may_be_path(text) and "{" not in text and not _is_yaml(text)):
         source, text = os.fspath(config), _files.read(config)
-    if _HYDRA_YAML.search(text):
-        found = _files.from_yaml(source, text)
-        return {key: None if _files.is_null(value) else value for key, value in found.items()}
+    if _is_yaml(text):
+        return {key: _with_nulls(x) for key, x in _files.from_yaml(source, text).items()}
     return _parse(source, _CARD.sub("", text))
+
+
+def _is_yaml(text: str) -> bool:
+    """Returns whether `text` begins as YAML does, and not as JSON, Python or a model card."""
+    if _HYDRA_YAML.search(text):
+        return True
+    return bool(_YAML_MAPPING.match(text)) and not _QUOTED_DICT.match(_CARD.sub("", text))
+
+
+def _with_nulls(value: object) -> object:
+    """Returns a value from YAML, with None for each of its spellings at any depth."""
+    if isinstance(value, dict):
+        return {key: _with_nulls(x) for key, x in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_nulls, value))
+    return None if _files.is_null(value) else value
 
 
 def _parse(source: str, text: str) -> dict[str, object]:

@@ -72,8 +72,8 @@ def from_torch(
         name: "RAdam" for `torch.optim.RAdam`, "Lamb" for timm's, or "Ranger" for Less Wright's,
             with or without the module. Hydra's config, which names the class in `_target_`, can
             be passed in place of both `name` and `config`.
-        config: The keyword arguments, or `optimizer.defaults`, as a dict or as text. Omitted ones
-            have the defaults of that class.
+        config: The keyword arguments, or `optimizer.defaults`, as a dict, as JSON or YAML, or as
+            the path of such a file. Omitted ones have the defaults of that class.
         no_decay: The parameters of a group with `weight_decay=0`: a name, a compiled pattern or
             a list of them, as for `exclude`; or a mask such as `exclude(min_ndim=2)`.
         lr_decay: A learning-rate decay to apply, such as the one from `plateau_from_torch`.
@@ -99,7 +99,8 @@ def from_torch(
     if any("ranger2020." in name for name in names):
         given.setdefault("gc_loc", True)
     s = Settings(kind, given, _DEFAULTS[kind], _IGNORED)
-    if s["initial_lr"] not in (None, s["lr"]) and not callable(s["lr"]):
+    has_both_rates = s["initial_lr"] is not None and not callable(s["lr"])
+    if has_both_rates and s.number("initial_lr") != s.number("lr"):
         raise ValueError(
             f"lr={brief(s['lr'])} differs from initial_lr={brief(s['initial_lr'])}, so a scheduler "
             "has changed it, and schedulers are not carried over. Pass an Optax schedule as lr, or "

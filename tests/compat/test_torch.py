@@ -74,6 +74,11 @@ def test_timm_neither_adapts_without_decay_nor_clips_without_a_limit():
         ("RAdam", {"_args_": [None, 0.1]}, "no setting '_args_'"),
         ({"lr": 0.1}, None, "no _target_.*name of the class"),
         ("optimizer:\n  _target_: torch.optim.RAdam\n", None, "the optimizer's own section"),
+        ("type: radam\nlr: 1.0e-4", None, "no _target_.*name of the class"),
+        ("RAdam", "type: radam\nlr: 1.0e-4", "no setting 'type'"),
+        ("RAdam", "optimizer:\n  lr: 0.1", "no setting 'optimizer'"),
+        ("RAdam", "lr: 0.1\nbetas: [0.9", "not valid YAML.*line 2"),
+        ("RAdam", "lr: !!python/object/apply:abs [-1]", "has the tag"),
         ("RAdam", {"lr": 0.01, "initial_lr": 0.1}, "initial_lr=0.1.*scheduler"),
         ("Ranger", {"k": 0}, "k must be at least 1"),
         ("Lamb", {"bias_correction": False}, "bias_correction.*not supported"),
@@ -120,6 +125,31 @@ def test_hydras_config_is_read_in_each_of_its_forms(tmp_path):
     )
     for arguments in ([text], [str(path)], [config], [config._target_, config], ["Lamb", path]):
         assert traced(compat.from_torch(*arguments)) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "lr: 5e-1",
+        "lr: 5e-1\ninitial_lr: 0.5\nweight_decay: null\nmaximize: false\n",
+        "# The optimizer\n---\n'lr': 0.5\nbetas:\n- 0.9\n- 0.999\n",
+        "```yaml\n  lr: 0.5  # {tuned}\n```",
+        "{lr: 0.5, betas: [0.9, 0.999]}",
+    ],
+)
+def test_yaml_without_a_target_is_read_as_text_and_as_a_file(text, tmp_path):
+    (tmp_path / "radam.yaml").write_text(text)
+    for config in (text, tmp_path / "radam.yaml", str(tmp_path / "radam.yaml")):
+        assert first_update("RAdam", config) == pytest.approx(-0.5)
+        with pytest.raises(ValueError, match="no _target_"):
+            compat.from_torch(config)
+
+
+def test_the_other_readers_take_yaml_too():
+    assert compat.plateau_from_torch("mode: max", 0.1).monitor.metrics == (("score", "max"),)
+    tx = compat.from_keras("class_name: SGD\nconfig:\n  learning_rate: 0.25\n  clipnorm: null\n")
+    w = np.float32(1)
+    assert tx.update(w, tx.init(w), w)[0] == -0.25
 
 
 def torch_radam(p, grads, lr, decay, is_decoupled):
