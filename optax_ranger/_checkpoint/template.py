@@ -1,4 +1,4 @@
-"""Fitting a checkpoint's weights into the model that the user gave as `like`."""
+"""Fitting the weights of a checkpoint or a file into the model that the user gave as `like`."""
 
 from collections.abc import Iterable, Mapping
 
@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optax_ranger._checkpoint import model_parts
 from optax_ranger._checkpoint.errors import CheckpointMismatch
 from optax_ranger._core import trees
 from optax_ranger._core.trees import Leaf, Path, PyTree
@@ -63,23 +64,32 @@ class Template:
     def __init__(self, like: PyTree, fresh: str | Iterable[str]) -> None:
         self._like = like
         self.leaves = {layout.path_of(key): leaf for key, leaf in layout.leaves(like).items()}
-        self._fresh = _fresh_paths(fresh, self.leaves)
-        for path in self._fresh:
+        self.fresh = _fresh_paths(fresh, self.leaves)
+        for path in self.fresh:
             if isinstance(self.leaves[path], jax.ShapeDtypeStruct):
                 raise TypeError(
                     f"{trees.show(path)} is to keep its value from `like`, which has only its "
                     "shape. Pass initialized parameters."
                 )
 
+    def keep_random_streams(self) -> None:
+        """Makes the PRNG keys and their counters keep their values, as fresh leaves do."""
+        arrays = {path: leaf for path, leaf in self.leaves.items() if hasattr(leaf, "shape")}
+        entries = {path: layout.describe(layout.key_of(path), x) for path, x in arrays.items()}
+        self.fresh |= model_parts.random_streams(entries)
+
     def paths_to_read(
-        self, checkpoint: object, saved: Mapping[Path, layout.Entry], members: tuple[int, ...]
+        self, source: object, saved: Mapping[Path, layout.Entry], unused: list[str], advice: str
     ) -> list[Path]:
-        """The paths that are not fresh. It raises unless the checkpoint has a leaf for each."""
+        """The paths that are not fresh. It raises unless `saved` has a leaf for each.
+
+        The error lists `unused`, the names that only `source` has, and ends with `advice`.
+        """
         paths, problems = [], []
         for path, leaf in self.leaves.items():
             is_array = hasattr(leaf, "shape")
             # An Equinox model has functions and settings, which its parameters were saved without.
-            if path in self._fresh or not (is_array or path in saved):
+            if path in self.fresh or not (is_array or path in saved):
                 continue
             wanted, found = layout.describe(layout.key_of(path), leaf), saved.get(path)
             if found is None or (found["shape"], _kind(found)) != (wanted["shape"], _kind(wanted)):
@@ -87,16 +97,10 @@ class Template:
                 problems.append(f"{trees.show(path)}: {old} -> {layout.summary(wanted)}")
             paths.append(path)
         if problems:
-            unused = [trees.show(path) for path in saved if path not in self.leaves]
-            others = f"\nThe checkpoint has these, which `like` lacks:{_listed(unused)}"
-            axis = (
-                "The saved state has a leading axis: pass member=0 to read one replica or member. "
-            )
+            others = f"\nIt has these, which `like` lacks:{_listed(unused)}" if unused else ""
             raise CheckpointMismatch(
-                f"{checkpoint} does not fit `like`.{_listed(problems)}{others if unused else ''}\n"
-                f"{axis if members else ''}"
-                "To keep the values that `like` has, name them as in fresh=['head']. If `like` is "
-                "another part of the saved state, give its path as `at`."
+                f"{source} does not fit `like`.{_listed(problems)}{others}\n"
+                f"To keep the values that `like` has, name them as in fresh=['head'].{advice}"
             )
         return paths
 

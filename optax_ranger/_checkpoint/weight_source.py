@@ -6,6 +6,7 @@ from typing import Literal
 import jax.numpy as jnp
 import numpy as np
 
+from optax_ranger._checkpoint import model_parts
 from optax_ranger._core import trees
 from optax_ranger._core.trees import Leaf, Path, PyTree
 from optax_ranger._state import classless, find, layout, outline, ties
@@ -16,9 +17,14 @@ from optax_ranger._state.weights import Copy, Reader, copies, master_of
 class Source:
     """Which leaves of a checkpoint make up its weights, and how.
 
+    With `publish`, they are the leaves of a published file. What the model needs beside its
+    parameters is added, random streams are left out, and the paths have no fields of boxes.
+
     Attributes:
         root: The path of the parameters in the state.
         entries: The manifest's entry for each parameter, by its path below `root`.
+        parts: The nodes that were added to the parameters, by the first name of their paths.
+        integer_keys: The paths of the nodes whose keys are integers.
         flags: The keys of the few numbers that decide which other leaves are needed.
     """
 
@@ -27,15 +33,26 @@ class Source:
         manifest: Manifest,
         which: Literal["slow", "fast", "smoothed"] = "slow",
         at: str | None = None,
+        publish: model_parts.Choice | None = None,
     ) -> None:
         state = classless.with_copies(outline.of_manifest(manifest))
         if at is None and not state.stages and "params" not in state.children.get((), ()):
             at = ""  # No optimizer was saved, so there is nothing to tell the parameters from.
         self.root = root = find.parameters(state, at)
         inside = state.below(root)
-        self.entries: dict[Path, layout.Entry] = {
-            path: manifest["leaves"][layout.key_of(root + path)] for path in inside
+        self.parts: dict[str, Path] = {}
+        if publish is not None:
+            self.parts = model_parts.beside(manifest, state, root, at is None, publish)
+        nodes = {(): root} | {(name,): node for name, node in self.parts.items()}
+        boxes = {} if publish is None else manifest["nodes"]
+        self._in_state = {
+            start + model_parts.unboxed(rest, boxes, node): node + rest
+            for start, node in nodes.items()
+            for rest in state.below(node)
         }
+        saved = {path: manifest["leaves"][layout.key_of(x)] for path, x in self._in_state.items()}
+        streams = set() if publish is None else model_parts.random_streams(saved)
+        self.entries: dict[Path, layout.Entry] = {p: saved[p] for p in saved if p not in streams}
         shapes, starts = {p: x.shape for p, x in inside.items()}, find.starts(state, root)
         self._masters = copies("load_params", state, "master", shapes, starts)
         own = {} if which == "fast" else copies("load_params", state, which, shapes, starts)
@@ -44,10 +61,14 @@ class Source:
         self._copies = {
             path: copy
             for path, copy in (self._masters | own).items()
-            if inside[path].is_inexact and self.entries[path]["kind"] != "python"
+            if inside[path].is_inexact
+            and manifest["leaves"][layout.key_of(root + path)]["kind"] != "python"
         }
         tied = ties.below(ties.of_manifest(manifest), root)
-        self._copies, self._masters = (ties.spread(x, tied) for x in (self._copies, self._masters))
+        self._copies, self._masters = (
+            {root + path: copy for path, copy in ties.spread(x, tied).items()}
+            for x in (self._copies, self._masters)
+        )
         stages = dict.fromkeys(x[0] for x in (*self._masters.values(), *own.values()))
         self.flags = [
             layout.key_of(stage.at(name))
@@ -55,24 +76,28 @@ class Source:
             for name, field in stage.schema.fields.items()
             if not field.per_parameter and stage.at(name) in state.specs
         ]
-        integer_keys = layout.integer_keys(manifest)
-        self._integer_keys = {p[len(root) :] for p in integer_keys if trees.is_within(p, root)}
+        self.integer_keys = {
+            start + path[len(node) :]
+            for path in layout.integer_keys(manifest)
+            for start, node in nodes.items()
+            if trees.is_within(path, node)
+        }
 
-    def _needs(self, path: Path, copy: Copy | None, flags: Mapping[str, Leaf]) -> list[str]:
+    def _needs(self, in_state: Path, copy: Copy | None, flags: Mapping[str, Leaf]) -> list[str]:
         if copy is None:
-            return [layout.key_of(self.root + path)]
+            return [layout.key_of(in_state)]
         stage, name, rest = copy
         field = stage.schema.fields[name]
         flag = flags[layout.key_of(stage.at(field.valid_if))] if field.valid_if else True
         names = (name, *field.codec.reads) if field.codec else (name,)
         keys = [layout.key_of(stage.at(x, rest)) for x in names] if np.any(flag) else []
         if not np.all(flag) or (field.codec and field.codec.needs_param):
-            keys += self._needs(path, master_of(stage, rest), flags)
+            keys += self._needs(in_state, master_of(stage, rest), flags)
         return keys
 
     def wanted(self, flags: Mapping[str, Leaf]) -> dict[Path, list[str]]:
         """The keys to read for each parameter, given the values of `flags`."""
-        return {path: self._needs(path, self._copies.get(path), flags) for path in self.entries}
+        return {p: self._needs(x, self._copies.get(x), flags) for p, x in self._in_state.items()}
 
     def value(self, path: Path, leaves: Mapping[str, Leaf]) -> Leaf:
         """One parameter's weights, from the flags and the leaves that it wants."""
@@ -81,13 +106,14 @@ class Source:
             key = layout.key_of(at)
             return np.asarray(leaves[key]) if key in self.flags else leaves[key]
 
-        if path not in self._copies:
-            return leaf(self.root + path)
-        value = Reader(leaf, lambda *_: leaf(self.root + path)).value(self._copies[path])
+        in_state = self._in_state[path]
+        if (copy := self._copies.get(in_state)) is None:
+            return leaf(in_state)
+        value = Reader(leaf, lambda *_: leaf(in_state)).value(copy)
         dtype = jnp.dtype(self.entries[path]["dtype"])
-        is_wide = path in self._masters or self._copies[path][0].schema.keeps("smoothed")
+        is_wide = in_state in self._masters or copy[0].schema.keeps("smoothed")
         return value.astype(np.float32 if is_wide and dtype.itemsize < 4 else dtype)
 
     def nest(self, values: Mapping[Path, Leaf]) -> PyTree:
         """The parameters as nested dicts, with the keys that `load` gives them."""
-        return layout.nest(values.items(), self._integer_keys)
+        return layout.nest(values.items(), self.integer_keys)

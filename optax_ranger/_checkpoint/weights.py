@@ -5,14 +5,14 @@ import functools
 import itertools
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ranger._checkpoint import processes, ranking, reading
+from optax_ranger._checkpoint import model_parts, processes, ranking, reading, weight_file
 from optax_ranger._checkpoint.api import best_steps, existing_steps, locate
 from optax_ranger._checkpoint.errors import CheckpointError, CheckpointMismatch
 from optax_ranger._checkpoint.folder import Folder
@@ -35,17 +35,33 @@ class _Saved:
     """The weights in one checkpoint."""
 
     def __init__(
-        self, folder: Folder, step: int, which: Which, at: str | None, member: int | None
+        self,
+        folder: Folder,
+        step: int,
+        which: Which,
+        at: str | None,
+        member: int | None,
+        publish: model_parts.Choice | None,
     ) -> None:
         self.path, self._folder = folder / step, folder
         self._manifest = processes.together(lambda: folder.manifest(step))
-        self.source, self._member = Source(self._manifest, which, at), member
+        self.source, self._member = Source(self._manifest, which, at, publish), member
         self.members, self.entries = leading_axis_in(self._manifest["leaves"]), self.source.entries
         if member is not None:
             if member >= min(self.members, default=0):
                 axis = f"has length {self.members[0]}" if self.members else "does not exist"
                 raise ValueError(f"member={member}, but the leading axis of {self.path} {axis}.")
             self.entries = {p: {**x, "shape": x["shape"][1:]} for p, x in self.entries.items()}
+
+    def paths_for(self, template: Template) -> list[Path]:
+        """The paths that `template` reads. It raises unless each fits."""
+        advice = " If `like` is another part of the saved state, give its path as `at`."
+        if self.members and self._member is None:
+            advice += (
+                " The saved state has a leading axis: pass member=0 to read one replica or member."
+            )
+        unused = [trees.show(path) for path in self.entries if path not in template.leaves]
+        return template.paths_to_read(self.path, self.entries, unused, advice)
 
     @functools.cached_property
     def _flags(self) -> dict[str, Leaf]:
@@ -153,7 +169,7 @@ class Weights(NamedTuple):
     values: dict[Path, Leaf]
     steps: list[int]
     members: tuple[int, ...]  # the leading axis that the values still have
-    nest: Callable[[Mapping[Path, Leaf]], PyTree]
+    source: Source
 
 
 def read(
@@ -165,8 +181,12 @@ def read(
     member: int | None,
     template: Template | None = None,
     float_dtype: np.dtype[np.generic] | None = None,
+    publish: model_parts.Choice | None = None,
 ) -> Weights:
-    """The weights by path, converted for `template`, or else in NumPy and in `float_dtype`."""
+    """The weights by path, converted for `template`, or else in NumPy and in `float_dtype`.
+
+    With `publish`, they are the arrays of a published file, as `Source` describes.
+    """
     if isinstance(step, str):
         checks.choice("step, unless it is a number,", step, ("latest", "best"))
     else:
@@ -192,9 +212,9 @@ def read(
         return cast(np.asarray(mean.value), mean.dtype, path)
 
     def mean_of(chosen: list[int]) -> Weights:
-        first, *others = (_Saved(folder, number, which, at, member) for number in chosen)
+        first, *others = (_Saved(folder, number, which, at, member, publish) for number in chosen)
         entries, members = first.entries, first.members if member is None else ()
-        paths = template.paths_to_read(first.path, entries, members) if template else list(entries)
+        paths = first.paths_for(template) if template else list(entries)
         for other in others:
             _check_alike(first, other, paths if template else {*paths, *other.entries})
         leaves = template.leaves if template and member is None else {}
@@ -205,7 +225,7 @@ def read(
             for path, value in itertools.chain.from_iterable(x.values(placed) for x in others):
                 means[path].add(value)
             values |= {path: finished(path, means.pop(path)) for path in part}
-        return Weights(values, chosen, members, first.source.nest)
+        return Weights(values, chosen, members, first.source)
 
     if (step, average) != ("latest", 1):
         return mean_of(_chosen_steps(folder, steps, step, average))
@@ -226,16 +246,19 @@ def load_params(
     at: str | None = None,
     member: int | None = None,
 ) -> PyTree:
-    """Reads the weights of a checkpoint, for evaluation, publishing or fine-tuning.
+    """Reads the weights of a checkpoint or a safetensors file, for evaluation or fine-tuning.
 
     Only the weights' bytes are read, and their checksums are verified. Under
     `with_master_weights` they are the float32 master weights.
 
     Args:
-        directory: The folder given to `save` or `Run`, or one checkpoint in it.
+        directory: The folder given to `save` or `Run`, one checkpoint in it, or a local
+            safetensors file. A file takes only `like` and `fresh`, and needs the extra `export`.
         like: Parameters, or an NNX or Equinox model. The result has its structure, dtypes and
             shardings, and an NNX model is updated in place. Saved weights that it lacks are not
-            read. Without it, the result is nested dicts of NumPy arrays.
+            read. Without it, the result is nested dicts of NumPy arrays. For a file, it may also
+            be Linen's dict of variables, or a pair of an Equinox model and its `State`, and it
+            keeps its own random streams.
         step: A number, "best", or "latest", which warns and falls back if the newest checkpoint
             is corrupted.
         average: Take the mean of this many checkpoints: the best ones for `step="best"`, and
@@ -253,6 +276,7 @@ def load_params(
     Raises:
         CheckpointMismatch: A leaf of `like` that is not fresh is missing, or has another shape.
         CheckpointError: There is no such step, or there are fewer than `average` checkpoints.
+        CheckpointDamaged: The checkpoint or the file is incomplete, or fails a checksum.
 
     Examples:
         >>> for step in (1, 2):
@@ -264,6 +288,15 @@ def load_params(
     """
     if like is None and fresh:
         raise ValueError("fresh needs `like`, which has the values to keep.")
+    if weight_file.is_meant(directory):
+        options = {"step": step, "average": average, "weights": weights, "at": at, "member": member}
+        defaults = load_params.__kwdefaults__ or {}
+        if given := [f"{name}={x!r}" for name, x in options.items() if x != defaults[name]]:
+            raise ValueError(
+                f"{directory} is a file with one set of weights, so {', '.join(given)} cannot "
+                "apply. Choose when you export it, or load from the run's folder."
+            )
+        return weight_file.load(directory, like, fresh)
     template = None if like is None else Template(like, fresh)
     found = read(directory, step, average, weights, at, member, template)
-    return template.filled(found.values) if template else found.nest(found.values)
+    return template.filled(found.values) if template else found.source.nest(found.values)

@@ -11,6 +11,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from optax_ranger._checkpoint import model_parts, weight_file
 from optax_ranger._checkpoint import weights as stored
 from optax_ranger._checkpoint.errors import CheckpointError
 from optax_ranger._cli import terminal
@@ -21,10 +22,10 @@ _RESERVED = "__metadata__"
 
 
 def _tensors(values: Mapping[Path, Leaf]) -> dict[str, np.ndarray]:
-    """The arrays by their "."-joined names. PRNG keys, text and Python numbers are no weights."""
+    """The arrays by their "."-joined names. Text and Python numbers are no weights."""
     paths: dict[str, Path] = {}
     for path, value in values.items():
-        name = ".".join(path) or "params"
+        name = weight_file.name_of(path)
         if isinstance(value, np.ndarray) and paths.setdefault(name, path) != path:
             raise CheckpointError(
                 f"{trees.show(paths[name])} and {trees.show(path)} would both be named {name}. "
@@ -62,6 +63,8 @@ def run(
     dtype: str | None,
     at: str | None,
     member: int | None,
+    include: list[str],
+    exclude: list[str],
 ) -> int:
     """Writes the weights of a run, or of one checkpoint, to the new file `output`."""
     target = FilePath(output).expanduser()
@@ -73,18 +76,25 @@ def run(
         raise FileNotFoundError(f"{target.parent} is not a folder, so {output} cannot be written.")
     chosen = typing.cast(stored.Step, int(step) if step.isdecimal() else step)
     float_dtype = jnp.dtype(dtype) if dtype else None
+    choice = model_parts.Choice(include, exclude)
     try:
         found = stored.read(
-            directory, chosen, average, weights, at, member, float_dtype=float_dtype
+            directory, chosen, average, weights, at, member, float_dtype=float_dtype, publish=choice
         )
     except ValueError as error:
         raise CheckpointError(str(error).replace("pass at=PATH", "pass --at PATH")) from error
     tensors, used = _tensors(found.values), ", ".join(map(str, sorted(found.steps)))
+    parts = found.source.parts
+    metadata = weight_file.metadata(tensors, parts, found.source.integer_keys)
     # Transformers refuses a file whose metadata has no format.
-    _write(tensors, {"format": "flax", "steps": used, "weights": weights}, target)
+    _write(tensors, {"format": "flax", "steps": used, "weights": weights, **metadata}, target)
     count = sum(tensor.size for tensor in tensors.values())
     source = f"the mean of steps {used}" if average > 1 else f"step {used}"
     terminal.write(f"Wrote {output}: {count:,} numbers in {len(tensors)} arrays, from {source}.")
+    if parts:
+        terminal.write(
+            f"Beside the parameters, it has {', '.join(map(trees.show, parts.values()))}."
+        )
     if found.members:
         terminal.write(
             f"Each array has a leading axis of {found.members[0]} replicas or members. To export "

@@ -70,6 +70,14 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument(
         "--member", type=int, metavar="I", help="only this replica of pmap, or member of a sweep"
     )
+    for option, text in (("--include", "also write"), ("--exclude", "leave out")):
+        export.add_argument(
+            option,
+            action="append",
+            default=[],
+            metavar="PATH",
+            help=f"{text} this part of the state beside the parameters; may be repeated",
+        )
     return parser
 
 

@@ -1,6 +1,7 @@
 """`optax-ranger export`, read back by the safetensors library."""
 
 import os
+import zlib
 
 import chex
 import flax.linen as nn
@@ -53,7 +54,8 @@ def test_names_values_and_dtypes(three, tmp_path, where, options, steps, dtype, 
     chex.assert_trees_all_equal(found, expected, strict=True)
     with safetensors.safe_open(tmp_path / "m.safetensors", "numpy") as file:
         used = ", ".join(map(str, sorted(steps)))
-        assert file.metadata() == {"format": "flax", "steps": used, "weights": "slow"}
+        sums = {f"crc32.{name}": f"{zlib.crc32(x.tobytes()):08x}" for name, x in expected.items()}
+        assert file.metadata() == {"format": "flax", "steps": used, "weights": "slow", **sums}
     assert os.listdir(tmp_path) == ["m.safetensors"]
     (tmp_path / "plain").touch()
     assert (tmp_path / "m.safetensors").stat().st_mode == (tmp_path / "plain").stat().st_mode
@@ -70,6 +72,8 @@ def test_names_values_and_dtypes(three, tmp_path, where, options, steps, dtype, 
         (["--dtype", "float16"], "layers/0/w has values that are too large for float16"),
         (["--at", "nowhere"], "nowhere"),
         (["--at", "params/name"], "no arrays"),
+        (["--include", "params/t"], "params/t is none. These are: extra."),
+        (["--include", "extra", "--exclude", "extra"], "extra is given to both"),
         (["-o", "missing/m.safetensors"], "missing is not a folder"),
     ],
 )

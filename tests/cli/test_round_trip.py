@@ -1,0 +1,195 @@
+"""What `export` writes for each way to hold a model, and `load_params` reading it back."""
+
+import chex
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from flax.training import train_state
+from safetensors.numpy import load_file
+
+import optax_ranger as orx
+from optax_ranger._cli.main import main
+from optax_ranger._state import layout
+
+ADAM = optax.adam(0.1)
+PARAMS = {"body": {"kernel": np.float32([[1, 2]])}, "norm": {"scale": np.float32([3, 4])}}
+STATS = {"norm": {"mean": np.float32([5, 6])}}
+VARIABLES = {"params": PARAMS, "batch_stats": STATS}
+NAMES = {"body.kernel", "norm.scale"}
+
+
+class TrainState(train_state.TrainState):
+    batch_stats: dict
+    key: jax.Array
+
+
+def linen(stats=STATS):
+    key = jax.random.PRNGKey(0)
+    return TrainState.create(apply_fn=None, params=PARAMS, tx=ADAM, batch_stats=stats, key=key)
+
+
+def plain(**others):
+    return {"params": PARAMS, "optimizer": ADAM.init(PARAMS), **others}
+
+
+def zeros(tree):
+    return jax.tree.map(np.zeros_like, tree)
+
+
+@pytest.fixture
+def export(tmp_path):
+    """Saves the states as steps of one run, and returns the file that is exported from it."""
+
+    def export(*states, options=(), status=0):
+        for step, state in enumerate(states, 1):
+            orx.save(tmp_path / "run", step, state)
+        file = tmp_path / "model.safetensors"
+        assert main(["export", str(tmp_path / "run"), "-o", str(file), *options]) == status
+        return file
+
+    return export
+
+
+@pytest.mark.parametrize(
+    ("state", "options", "prefix"),
+    [
+        (linen, [], "batch_stats"),
+        (lambda: VARIABLES, [], "batch_stats"),
+        (lambda: (VARIABLES, ADAM.init(PARAMS)), [], "batch_stats"),
+        (lambda: {"train": plain(), "batch_stats": STATS}, [], "batch_stats"),
+        (lambda: plain(model_state={"batch_stats": STATS}), [], "batch_stats"),
+        (lambda: plain(stats=STATS, ema=zeros(PARAMS), metrics={"loss": np.ones(())}), [], "stats"),
+        (lambda: (PARAMS, STATS, ADAM.init(PARAMS)), [], "state"),
+        (
+            lambda: {"gen": linen(), "disc": linen(zeros(STATS))},
+            ["--at", "gen/params"],
+            "batch_stats",
+        ),
+    ],
+    ids=["TrainState", "dict", "pair", "outside", "popped", "renamed", "tuple", "two models"],
+)
+def test_linens_statistics_come_back(export, state, options, prefix):
+    file = export(state(), options=options)
+    assert load_file(file).keys() == {*NAMES, f"{prefix}.norm.mean"}
+    for expected in (PARAMS, VARIABLES):
+        chex.assert_trees_all_equal(orx.load_params(file, zeros(expected)), expected)
+    chex.assert_trees_all_equal(orx.load_params(file), {**PARAMS, prefix: STATS})
+
+
+def test_statistics_are_averaged(export):
+    file = export(linen(), linen(zeros(STATS)), options=["--average", "2"])
+    assert load_file(file)["batch_stats.norm.mean"].tolist() == [2.5, 3]
+
+
+def test_a_members_statistics_are_its_own(export):
+    both = jax.tree.map(lambda x: np.stack([np.zeros_like(x), x]), plain(batch_stats=STATS))
+    file = export(both, options=["--member", "1"])
+    chex.assert_trees_all_equal(orx.load_params(file, zeros(VARIABLES)), VARIABLES)
+
+
+@pytest.mark.parametrize(
+    ("options", "names"),
+    [(["--at", "batch_stats"], {"norm.mean"}), (["--exclude", "batch_stats"], NAMES)],
+)
+def test_one_part_can_be_exported_alone_and_is_not_taken_for_the_whole(export, options, names):
+    file = export(linen(), options=options)
+    assert load_file(file).keys() == names
+    with pytest.raises(orx.CheckpointMismatch, match=": missing"):
+        orx.load_params(file, VARIABLES)
+
+
+@pytest.mark.parametrize(("option", "more"), [("--include", ["frozen.w"]), ("--exclude", [])])
+def test_arrays_that_may_belong_to_the_model_need_a_decision(export, option, more, capsys):
+    assert not export(plain(frozen={"w": np.ones(3)}), status=2).exists()
+    assert "Pass --include frozen or --exclude frozen" in capsys.readouterr().err
+    assert load_file(export(options=[option, "frozen"])).keys() == {*NAMES, *more}
+
+
+def test_statistics_that_may_be_another_models_need_a_decision(export, capsys):
+    state = {"a": plain(), "b": plain(), "batch_stats": STATS}
+    export(state, options=["--at", "a/params"], status=2)
+    assert "Pass --include batch_stats" in capsys.readouterr().err
+
+
+def test_statistics_never_take_the_place_of_a_parameter(export, capsys):
+    export({"params": {"batch_stats": zeros(STATS)}, "batch_stats": STATS}, status=2)
+    assert "as some of the parameters are" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("box", [nn.Partitioned, nn.LogicallyPartitioned])
+def test_a_boxed_kernel_has_its_own_name_and_its_slow_value(export, box):
+    params = {"kernel": box(jnp.ones(2), ("x",)), "attention": {"value": jnp.ones(1)}}
+    tx = orx.lookahead(optax.sgd(1.0))
+    state = train_state.TrainState.create(apply_fn=None, params=params, tx=tx)
+    file = export(state.apply_gradients(grads=params))
+    assert load_file(file).keys() == {"kernel", "attention.value"}
+    for expected in (params, {"params": params}, nn.unbox(params)):
+        chex.assert_trees_all_equal(orx.load_params(file, zeros(expected)), expected)
+
+
+class Net(nnx.Module):
+    def __init__(self, seed):
+        rngs = nnx.Rngs(seed)
+        self.layers = nnx.List([nnx.Linear(2, 2, use_bias=False, rngs=rngs)])
+        self.norm = nnx.BatchNorm(2, use_bias=False, rngs=rngs)
+        self.drop = nnx.Dropout(0.5, rngs=rngs)
+        self.count = nnx.Variable(jnp.uint32(seed))
+
+
+@pytest.mark.parametrize("split", [False, True], ids=["whole", "split"])
+def test_an_nnx_model_gets_its_variables_and_keeps_its_streams(export, split):
+    model, new = Net(1), Net(2)
+    model.norm.mean[...] = jnp.float32([5, 6])
+    model.drop.rngs()
+    _, params, rest = nnx.split(model, nnx.Param, ...)
+    whole = model, nnx.Optimizer(model, ADAM, wrt=nnx.Param)
+    file = export({"params": params, "rest": rest, "opt": ADAM.init(params)} if split else whole)
+    others = {f"rest.{name}" if split else name for name in ("norm.mean", "norm.var", "count")}
+    assert load_file(file).keys() == {"layers.0.kernel", "norm.scale", *others}
+
+    key = new.drop.rngs.key[...]
+    assert orx.load_params(file, new) is new
+    variables = nnx.Not(nnx.RngState)
+    chex.assert_trees_all_equal(nnx.state(new, variables), nnx.state(model, variables))
+    assert (new.drop.rngs.key[...], new.drop.rngs.count[...]) == (key, 0)
+    np.testing.assert_array_equal(
+        orx.load_params(file)["layers"][0]["kernel"], new.layers[0].kernel[...]
+    )
+
+
+@pytest.mark.parametrize("mode", ["ema", "batch"])
+def test_an_equinox_model_comes_back_with_its_state(export, mode):
+    def layers(seed):
+        linear = eqx.nn.Linear(2, 2, use_bias=False, key=jax.random.key(seed))
+        norm = eqx.nn.BatchNorm(2, "batch", mode=mode)
+        return eqx.nn.Sequential([linear, norm, eqx.nn.Lambda(jax.nn.relu)])
+
+    (model, state), new = (eqx.nn.make_with_state(layers)(seed) for seed in (0, 1))
+    state = jax.tree.map(lambda x: ~x if x.dtype == bool else x + 2, state)
+    optimizer = ADAM.init(eqx.filter(model, eqx.is_array))
+    file = export({"model": model, "running": state, "opt": optimizer, "step": jnp.int32(4)})
+    names = {name for name in load_file(file) if not name.startswith("state.")}
+    assert names == {"layers.0.weight", "layers.1.weight", "layers.1.bias"}
+    assert eqx.tree_equal(orx.load_params(file, new), (model, state))
+    assert eqx.tree_equal(orx.load_params(file, new[0]), model)
+
+
+def test_a_changed_bit_is_found_and_named(export):
+    file = export({"params": {"w": np.ones(4, jnp.bfloat16)}})
+    assert orx.load_params(file)["w"].dtype == jnp.bfloat16
+    *start, last = file.read_bytes()
+    file.write_bytes(bytes([*start, last ^ 1]))
+    with pytest.raises(orx.CheckpointDamaged, match=r"model\.safetensors is damaged: w fails"):
+        orx.load_params(file)
+
+
+def test_the_first_releases_manifest_has_all_that_is_needed(export, monkeypatch):
+    params = {"kernel": nn.Partitioned(jnp.ones(2), ("x",))}
+    state = TrainState.create(apply_fn=None, params=params, tx=ADAM, batch_stats=STATS, key=None)
+    monkeypatch.setattr(layout, "structure", lambda state: {"nodes": layout.node_types(state)})
+    assert load_file(export(state)).keys() == {"kernel", "batch_stats.norm.mean"}
