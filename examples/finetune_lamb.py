@@ -18,8 +18,8 @@ import jax
 import numpy as np
 import optax
 from flax.training.train_state import TrainState
-from flax.traverse_util import flatten_dict, unflatten_dict
-from safetensors.flax import load_file, save_file
+from flax.traverse_util import flatten_dict
+from safetensors.flax import save_file
 from sklearn.datasets import load_digits
 
 import optax_ranger as orx
@@ -99,13 +99,13 @@ def main():
     x, y = load_five_digits(first=5)
     data, held_out = orx.Batches((x[:-128], y[:-128]), 128), (x[-128:], y[-128:])
     model = Classifier(width)
-    fresh = jax.jit(model.init)(jax.random.key(0), x[:1])["params"]
+    initial = jax.jit(model.init)(jax.random.key(0), x[:1])["params"]
     weights = args.weights or Path(f"runs/pretrained-{width}.safetensors")
     if not args.weights and not weights.exists():
-        pretrain(model, fresh, weights)
+        pretrain(model, initial, weights)
 
-    # The pretrained weights go into the fresh state. On a resume, the checkpoint replaces them.
-    params = unflatten_dict(load_file(weights), sep=".") | {"head": fresh["head"]}
+    # The pretrained weights go into the new state. On a resume, the checkpoint replaces them.
+    params = orx.load_params(weights, initial, fresh=["head"])
     state = TrainState.create(apply_fn=model.apply, params=params, tx=make_optimizer(steps))
     config = {"weights": str(weights), "schedule_steps": steps}
     monitor = orx.StallMonitor({"accuracy": "max"})
