@@ -4,7 +4,7 @@ import jax
 import optax
 
 from optax_ranger._core import schema, trees
-from optax_ranger._core.leaves import cast, dtype_of, in_device_memory, is_trained
+from optax_ranger._core.leaves import cast, dtype_of, in_device_memory, is_trained, sharded_like
 from optax_ranger._core.trees import Leaf, Path, PyTree
 from optax_ranger._state import classless, find, outline, ties, upgrade, weights
 from optax_ranger._state.outline import Outline
@@ -32,7 +32,7 @@ def _evaluated(copy: weights.Copy, param: Leaf, leaves: dict[Path, Leaf]) -> Lea
     reader = weights.Reader(
         lambda path: in_device_memory(trees.read(leaves[path])), lambda *_: param
     )
-    value = cast(reader.value(copy, param), dtype_of(param))
+    value = sharded_like(cast(reader.value(copy, param), dtype_of(param)), param)
     # A Python number that training has not moved is a setting, such as a dropout rate.
     if type(param) is float and (isinstance(value, jax.core.Tracer) or value == param):
         return param

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ranger._core import schema, trees
+from optax_ranger._core.leaves import sharded_like
 from optax_ranger._core.trees import Leaf, Path
 from optax_ranger._state.outline import Outline, Shape, Stage
 
@@ -70,7 +71,7 @@ class Reader:
         return schema.Context(
             field=field,
             plain=lambda other: jnp.asarray(plain[other]),
-            param=None if param is None else jnp.asarray(param),
+            param=None if param is None else sharded_like(jnp.asarray(param), code),
             dtype=code.dtype,
         )
 
@@ -104,7 +105,10 @@ class Reader:
         param = self.seen_by(stage, rest) if param is None else param
         if param is None:
             return self.decoded(copy) if np.all(flag) else None
-        return param if on_host and not np.any(flag) else _select(flag, self.decoded(copy), param)
+        if on_host and not np.any(flag):
+            return param
+        decoded = self.decoded(copy)
+        return _select(flag, decoded, sharded_like(param, decoded))
 
 
 def copies(
