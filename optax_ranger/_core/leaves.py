@@ -113,14 +113,16 @@ def _explicit_sharding(x: object) -> jax.NamedSharding | None:
 def sharded_like(x: _Leaf, like: object) -> _Leaf:
     """`x`, sharded as `like` is if both lie on an explicit mesh, where JAX demands that."""
     own, wanted = _explicit_sharding(x), _explicit_sharding(like)
-    if own is None or wanted is None or own.spec == wanted.spec or np.shape(x) != np.shape(like):  # type: ignore[call-overload]
+    if own is None or wanted is None or own.spec == wanted.spec:
         return x
-    if not isinstance(x, jax.core.Tracer):
-        return typing.cast(_Leaf, jax.device_put(x, x.sharding.update(spec=wanted.spec)))  # type: ignore[attr-defined]
-    with jax.sharding.use_abstract_mesh(
-        own.mesh.abstract_mesh
-    ):  # The caller need not have entered `set_mesh`.
-        return typing.cast(_Leaf, jax.sharding.reshard(x, own.update(spec=wanted.spec)))
+    array: Any = x
+    if array.shape != getattr(like, "shape", None):  # A scalar may stand for a whole leaf.
+        return x
+    if isinstance(array, jax.core.Tracer):
+        # The caller need not have entered `jax.set_mesh`.
+        with jax.sharding.use_abstract_mesh(own.mesh.abstract_mesh):
+            return typing.cast(_Leaf, jax.sharding.reshard(x, own.update(spec=wanted.spec)))
+    return typing.cast(_Leaf, jax.device_put(x, array.sharding.update(spec=wanted.spec)))
 
 
 def in_device_memory(x: _Leaf) -> _Leaf:
@@ -192,9 +194,7 @@ class Leaves:
         if any(map(_explicit_sharding, jax.tree.leaves(held))):
             self.gradients = list(map(sharded_like, self.gradients, held))
             self.params = [
-                jax.tree.map(lambda p, x: sharded_like(p, x), p, x, is_leaf=is_none)
-                if x is not None
-                else p
+                p if x is None else jax.tree.map(sharded_like, p, x, is_leaf=is_none)
                 for p, x in zip(self.params, held, strict=True)
             ]
         kinds = held if params is None else self.params

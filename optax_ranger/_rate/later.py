@@ -15,15 +15,20 @@ _FACTORS = {"ReduceLROnPlateauState": "scale", "rate": "decay_scale"}
 _NEUTRAL = {"smoothing", "ZeroNansState", "SnapshotState", "MonitorState"}
 # A member with one of these is another optimizer, as in a tuple of states.
 _OPTIMIZERS = {"learning rate", "adam"}
+# The wrappers' fields that hold an optimizer whose steps are rescaled, or are no steps of training.
+_RESCALED = {
+    ("MechanicState", "base_optimizer_state"),
+    ("GaLoreState", "base_optimizer_state"),
+    ("SAMState", "adv_state"),
+}
 
 
 def _members(state: PyTree, found: Outline, node: Path) -> list[str]:
     """Returns the names of a chain's members in their order, or none if `node` is no chain."""
     if found.is_chain(node):
         return list(map(str, range(found.origins[node].length or 0)))
-    if node in found.stages or not isinstance(
-        named := trees.node_at(state, node), collections.OrderedDict
-    ):
+    named = None if node in found.stages else trees.node_at(state, node)
+    if not isinstance(named, collections.OrderedDict):
         return []
     # That is the state of `optax.named_chain`, unless it holds the user's data.
     return list(named) if all((*node, name) in found.origins for name in named) else []
@@ -32,13 +37,13 @@ def _members(state: PyTree, found: Outline, node: Path) -> list[str]:
 def _factors_in(state: PyTree, found: Outline, member: Path) -> Iterator[Path | None]:
     """Yields the leaves that a member of a chain multiplies by, and None for an unknown change."""
     roles = {x.schema.role for at, x in found.stages.items() if trees.is_within(at, member)}
-    role = found.stages[member].schema.role if member in found.stages else None
-    if role in _FACTORS:
-        yield (*member, _FACTORS[role])
-    elif roles & _OPTIMIZERS or roles - {"masked", "hyperparams"} in ({x} for x in _NEUTRAL):
+    roles -= {"masked", "hyperparams"}
+    if member in found.stages and (field := _FACTORS.get(found.stages[member].schema.role)):
+        yield (*member, field)
+    elif roles & _OPTIMIZERS or (roles and roles <= _NEUTRAL):
         return
-    elif names := _members(state, found, member) if member in found.origins else []:
-        for name in names:
+    elif found.is_chain(member):
+        for name in _members(state, found, member):
             yield from _factors_in(state, found, (*member, name))
     else:
         yield None
@@ -51,22 +56,25 @@ def _is_masked(found: Outline, path: Path) -> bool:
 def factors_after(state: PyTree, found: Outline, rate: Path) -> list[Path] | None:
     """Returns the leaves by which later stages multiply the updates of the rate state at `rate`.
 
-    It is None if one of them may change the updates by a factor that its state does not show. The
-    decays that `locate.scales` counts as a part of the optimizer are left out.
+    It is None if one of them, or a wrapper, may change the updates by a factor that its state does
+    not show. The decays that `locate.scales` counts as a part of the optimizer are left out.
     """
     factors: list[Path | None] = []
     for depth, own in enumerate(rate):
-        chain, names = rate[:depth], _members(state, found, rate[:depth])
+        node, names = rate[:depth], _members(state, found, rate[:depth])
+        if node in found.stages and (found.stages[node].schema.role, own) in _RESCALED:
+            return None
         for name in names[names.index(own) + 1 :] if names else ():
             # Masked members of one chain are the optimizers of different groups.
-            if not (_is_masked(found, (*chain, own)) and _is_masked(found, (*chain, name))):
-                factors += _factors_in(state, found, (*chain, name))
+            if not (_is_masked(found, (*node, own)) and _is_masked(found, (*node, name))):
+                factors += _factors_in(state, found, (*node, name))
     if None in factors:
         return None
-    is_own = {
-        x: x[-1] == "decay_scale" and locate.scales(found, x[:-1], rate) for x in factors if x
-    }
-    return [path for path, counted in is_own.items() if not counted]
+
+    def is_counted(leaf: Path) -> bool:
+        return leaf[-1] == _FACTORS["rate"] and locate.scales(found, leaf[:-1], rate)
+
+    return [leaf for leaf in factors if leaf and not is_counted(leaf)]
 
 
 def other_factors(state: PyTree) -> list[list[Path] | None]:

@@ -55,7 +55,7 @@ def _decays_after(state: Outline, stage: Stage) -> list[Stage]:
     return [x for x in decays if locate.scales(state, x.path, stage.path)]
 
 
-def _named(state: Outline, role: str) -> dict[str, tuple[Stage, Path]]:
+def _named(state: Outline, role: str, order: Mapping[Path, int]) -> dict[str, tuple[Stage, Path]]:
     """The leaves that the stages of one role record, with a group's name where that is needed."""
     stages = [stage for stage in state.stages.values() if stage.schema.role == role]
     recorded = list(map(_recorded, stages))
@@ -68,7 +68,9 @@ def _named(state: Outline, role: str) -> dict[str, tuple[Stage, Path]]:
             found["/".join([quantity, *prefix, *parameter])] = stage, path
     if role == "rate" and len(stages) > 1:
         # As in `status`: the first with a monitor, else the first, or the rate that this scales.
-        main = min(stages, key=lambda x: (not state.origins[x.path].modes, not _recorded(x)))
+        main = min(
+            stages, key=lambda x: (not state.origins[x.path].modes, order[x.at("decay_scale")])
+        )
         first = next((x for x in stages if main in _decays_after(state, x)), main)
         found |= {name: (first, path) for (name,), path in _recorded(first).items()}
     return found
@@ -81,7 +83,7 @@ def _plan(structure: "jax.tree_util.PyTreeDef") -> _Plan:
     state, index = outline.of_state(numbered), dict(trees.leaves_with_paths(numbered))
     plan = _Plan({}, {}, {})
     for role in ("rate", "spikes", "diagnostics", "adam"):
-        for name, (stage, path) in _named(state, role).items():
+        for name, (stage, path) in _named(state, role, index).items():
             others = later.factors_after(numbered, state, stage.path) if role == "rate" else []
             if others is None:  # A later stage changes the rate by a factor that cannot be read.
                 continue

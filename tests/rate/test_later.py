@@ -17,6 +17,15 @@ CHAINS = {
     "before the optimizer": (optax.chain(PLATEAU, optax.scale(3.0), LAMB), 0.1),
     "an average": (optax.chain(LAMB, optax.zero_nans(), orx.smooth_params()), 0.1),
     "a constant": (optax.chain(LAMB, PLATEAU, optax.scale(0.5)), None),
+    "a wrapper that rescales": (optax.with_extra_args_support(optax.contrib.mechanize(LAMB)), None),
+    "SAM": (
+        optax.chain(optax.GradientTransformation(*optax.contrib.sam(LAMB, orx.radam(0.01)))),
+        0.1,
+    ),
+    "only SAM's adversary": (
+        optax.chain(optax.GradientTransformation(*optax.contrib.sam(optax.sgd(0.1), LAMB))),
+        None,
+    ),
     "a schedule": (optax.named_chain(("z", LAMB), ("a", optax.scale_by_schedule(abs))), None),
 }
 
