@@ -102,6 +102,8 @@ class Manifest(TypedDict):
     nodes: dict[str, str]
     leaves: dict[str, Entry]
     integer_keys: NotRequired[list[str]]
+    transient: NotRequired[list[str]]
+    markers: NotRequired[dict[str, int]]
     dict_order: NotRequired[dict[str, list[str]]]
     permanent: NotRequired[bool]
     during_run: NotRequired[bool]  # no longer written

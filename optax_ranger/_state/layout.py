@@ -6,6 +6,7 @@ PRNG key, a NumPy array, a Python number, a function, or a value that the manife
 
 import functools
 import re
+import sys
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypedDict
 
@@ -39,6 +40,8 @@ class Structure(TypedDict):
     monitors: dict[str, dict[str, str]]  # the modes of the metrics that a rate state watches
     integer_keys: list[str]  # the nodes whose keys are integers
     ties: list[list[str]]  # the keys of each variable that has several
+    transient: list[str]  # the NNX variables that are intermediates, perturbations or caches
+    markers: dict[str, int]  # equal for an Equinox `StateIndex` and its item in a `State`
 
 
 def nest(
@@ -121,6 +124,37 @@ def _integer_keyed(state: PyTree) -> list[str]:
     return found
 
 
+def transient_variables(state: PyTree) -> list[str]:
+    """Returns the keys of the NNX variables that hold what a call of the model left behind."""
+    if (nnx := trees.nnx()) is None:
+        return []
+    return [
+        key_of(tuple(map(trees.key_name, keys)))
+        for keys, node in jax.tree.leaves_with_path(trees.as_pytree(state), trees.is_variable)
+        if isinstance(node, nnx.Intermediate | nnx.Perturbation | nnx.Cache)
+    ]
+
+
+def markers(state: PyTree) -> dict[str, int]:
+    """Returns a number for each Equinox `StateIndex`, and the same one for its item in a `State`.
+
+    A `State` finds its items by the markers of the indices, but its paths have only positions.
+    """
+    if (equinox := sys.modules.get("equinox")) is None:
+        return {}
+    found: dict[Path, object] = {}
+    classes = equinox.nn.State | equinox.nn.StateIndex
+    for keys, node in jax.tree.leaves_with_path(state, lambda x: isinstance(x, classes)):
+        if isinstance(node, classes):
+            path = tuple(map(trees.key_name, keys))
+            if isinstance(node, equinox.nn.StateIndex):
+                found[path] = node.marker
+            else:
+                found |= {(*path, str(i)): x for i, x in enumerate(node.tree_flatten()[1])}
+    numbers: dict[object, int] = {}
+    return {key_of(path): numbers.setdefault(x, len(numbers)) for path, x in found.items()}
+
+
 def structure(state: PyTree) -> Structure:
     """What a manifest records of the nodes of `state`."""
     origins = {key_of(path): x for path, x in outline.of_stages(state).origins.items()}
@@ -131,6 +165,8 @@ def structure(state: PyTree) -> Structure:
         "monitors": {key: dict(x.modes) for key, x in origins.items() if x.modes},
         "integer_keys": _integer_keyed(state),
         "ties": [list(map(key_of, x)) for x in ties.of_state(trees.as_pytree(state))],
+        "transient": transient_variables(state),
+        "markers": markers(state),
     }
 
 
