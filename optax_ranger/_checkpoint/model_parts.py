@@ -1,18 +1,19 @@
 """What a model needs beside its parameters, and what in it is left out of a published file."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Literal, NamedTuple
 
 from optax_ranger._checkpoint.leading_axis import leading_axis_in
 from optax_ranger._core import trees
 from optax_ranger._core.trees import Path
-from optax_ranger._state import layout
+from optax_ranger._state import layout, ties
 from optax_ranger._state.outline import Manifest, Outline
 
 PARAMS, BATCH_STATS = "params", "batch_stats"  # Linen's names
 STATE = "state"  # our name for an `eqx.nn.State`, and for a part that has only a position
 BOXED = "value"  # the field in which Linen's boxes keep their array
 _BOXES = ("Partitioned", "NNXMeta")  # the endings of their class names
+_TRANSIENT = ("intermediates", "perturbations", "cache")  # Linen's collections that a call fills
 
 
 def unboxed(path: Path, classes: Mapping[str, str], root: Path = ()) -> Path:
@@ -31,11 +32,66 @@ def random_streams(entries: Mapping[Path, layout.Entry]) -> set[Path]:
     return keys | {path for path in counters & entries.keys() if entries[path]["dtype"] == "uint32"}
 
 
+def is_below(path: Path, nodes: Collection[Path]) -> bool:
+    """Returns whether `path` is one of `nodes`, or lies below one."""
+    return any(path[:depth] in nodes for depth in range(len(path) + 1))
+
+
+def transient(
+    variables: Iterable[str], leaves: Collection[Path], classes: Collection[str]
+) -> set[Path]:
+    """Returns the nodes that a call of the model fills, and that can therefore hold its input.
+
+    They are the NNX variables with the keys `variables`, and Linen's collections of those kinds.
+    `classes` has the keys of the nodes that are objects, whose fields are no collections.
+    """
+    nodes = {path[: depth + 1] for path in leaves for depth in range(len(path))}
+    return set(map(layout.path_of, variables)) | {
+        node
+        for node in nodes
+        if node[-1] in _TRANSIENT and layout.key_of(node[:-1]) not in classes
+        if any((*node[:-1], x) in nodes for x in (PARAMS, BATCH_STATS))
+    }
+
+
+def state_indices(classes: Mapping[str, str], root: Path = ()) -> set[Path]:
+    """Returns the paths from `root` to the Equinox `StateIndex` nodes below it."""
+    paths = (layout.path_of(key) for key, name in classes.items() if name == "StateIndex")
+    return {path[len(root) :] for path in paths if trees.is_within(path, root)}
+
+
+def state_items(
+    classes: Mapping[str, str], markers: Mapping[str, int], root: Path = ()
+) -> dict[Path, list[Path]]:
+    """Returns for each item of an `eqx.nn.State` the paths from `root` to its `StateIndex`."""
+    indices: dict[int | None, list[Path]] = {}
+    for index in sorted(state_indices(classes, root)):
+        indices.setdefault(markers.get(layout.key_of(root + index)), []).append(index)
+    items = {key: number for key, number in markers.items() if classes.get(key) != "StateIndex"}
+    return {layout.path_of(key): indices.get(number, []) for key, number in items.items()}
+
+
+def by_index(path: Path, items: Mapping[Path, list[Path]]) -> Path | None:
+    """Returns `path` with the path of a `StateIndex` in place of a position in a `State`.
+
+    The result is None for an item that has no index or several.
+    """
+    for depth in range(len(path)):
+        if (indices := items.get(path[: depth + 1])) is not None:
+            return path[:depth] + indices[0] + path[depth + 1 :] if len(indices) == 1 else None
+    return path
+
+
 class Choice(NamedTuple):
-    """The paths in the state that the user wants in the file, and those that must stay out."""
+    """The paths in the state that the user wants in the file, and those that must stay out.
+
+    Without `for_file`, the leaves go to a `like` that picks its own. Nothing is then withheld from
+    the model, and a part that may not belong to it is passed over without an error.
+    """
 
     include: Collection[str] = ()
     exclude: Collection[str] = ()
+    for_file: bool = True
 
 
 class _Surroundings:
@@ -50,10 +106,9 @@ class _Surroundings:
         self._leading_axes = len(leading_axis_in(manifest["leaves"]))
         self._own = state.below(root)
         self._modules = {path[:depth] for path in self._own for depth in range(1, len(path))}
-        # An `eqx.nn.State` is saved like a list, with an item for each `StateIndex` of the model.
-        indices = [layout.path_of(key) for key, x in self._classes.items() if x == "StateIndex"]
-        count = sum(trees.is_within(x, root) and x not in state.children for x in indices)
-        self._state_items = set(map(str, range(count)))
+        self._indices = state_indices(self._classes, root)
+        self.items = state_items(self._classes, manifest.get("markers", {}), root)
+        self._has_markers = "markers" in manifest
         self.nodes: list[Path] = []
         for node in (x for depth in range(len(root)) for x in self._inside(root[:depth])):
             if not any(trees.is_within(x, node) for x in (root, *state.stages)):
@@ -81,15 +136,25 @@ class _Surroundings:
     def surround_a_model(self) -> bool:
         """Returns whether `root` is a model's parameters, and not some other part of the state."""
         root = self._root
-        return root[-1:] == (PARAMS,) or bool(self._state_items) or self._is_trained(root)
+        return root[-1:] == (PARAMS,) or bool(self._indices) or self._is_trained(root)
 
     def is_equinox_state(self, node: Path) -> bool:
-        """Returns whether `node` has the form of the model's `eqx.nn.State`."""
+        """Returns whether `node` is the model's `eqx.nn.State`, or has its form."""
+        names = self._state.children.get(node, set())
+        if self._has_markers:
+            return any(self.items.get((*node, name)) for name in names)
+        # A `State` is saved like a list, with an item for each `StateIndex` of the model.
         is_plain = layout.key_of(node) not in self._classes
-        return is_plain and self._state.children.get(node) == self._state_items
+        return is_plain and bool(names) and names == set(map(str, range(len(self._indices))))
+
+    def items_of(self, node: Path) -> dict[Path, list[Path]]:
+        """Returns the indices of the items of the model's `State` in a manifest without markers."""
+        return {(*node, name): sorted(self._indices) for name in self._state.children[node]}
 
     def verdict(self, node: Path) -> Literal["needed", "not needed", "unclear"]:
         """Returns whether the model needs `node` to run."""
+        if node[-1] in _TRANSIENT:
+            return "not needed"
         if node[-1] == BATCH_STATS and self._root == (*node[:-1], PARAMS):
             return "needed"
         if node[-1] == BATCH_STATS or self.is_equinox_state(node):
@@ -107,34 +172,133 @@ class _Surroundings:
         return "unclear" if any(x.is_inexact for x in arrays) else "not needed"
 
 
-def beside(
+def _named(option: str, at: str, state: Outline, root: Path) -> Path:
+    """Returns the node that the user named by its path in the state, or else in the model."""
+    nodes = {"/".join(path): path for path in (*state.children, *state.specs) if path}
+    for name in (at.strip("/"), "/".join((*root, at.strip("/")))):
+        if name in nodes:
+            return nodes[name]
+    known = max((p for text, p in nodes.items() if at.startswith(f"{text}/")), default=root)
+    holds = (
+        f"{trees.show(node)} holds {', '.join(sorted(state.children.get(node, ()))) or 'no more'}"
+        for node in dict.fromkeys([(), known])
+    )
+    raise ValueError(
+        f"{option} {at} is not a path in the state or in the model. Names are joined by /, and "
+        f"{', and '.join(holds)}."
+    )
+
+
+def _may_be_sown(manifest: Manifest, state: Outline, nodes: Iterable[Path]) -> set[Path]:
+    """Returns the untrained tuples, as NNX's `sow` makes them, if variable types are unrecorded."""
+    if "transient" in manifest or "Optimizer" not in manifest["nodes"].values():
+        return set()
+    trained = {path for stage in state.stages.values() for path, _ in stage.held}
+    return {
+        node + rest[:-1]
+        for node in nodes
+        for rest in state.below(node)
+        if len(rest) > 1 and rest[-1] == "0" and rest not in trained
+        if layout.key_of(node + rest[:-1]) not in manifest["nodes"]
+    }
+
+
+class Selection(NamedTuple):
+    """The leaves that make up a model.
+
+    Attributes:
+        leaves: The path in the state of each, by the path that a file has for it.
+        parts: The nodes that were added to the parameters, by their first name in a file.
+    """
+
+    leaves: dict[Path, Path]
+    parts: dict[str, Path]
+
+
+def select(
     manifest: Manifest, state: Outline, root: Path, was_found: bool, choice: Choice
-) -> dict[str, Path]:
-    """Returns the nodes that the model needs beside its parameters, by their names in a file.
+) -> Selection:
+    """Returns the leaves that the model at `root` needs to run.
 
     `was_found` says that `root` was recognized as the parameters, and not named by the user. It
     raises where a node may or may not belong to the model, unless `choice` settles that.
     """
     around = _Surroundings(manifest, state, root)
-    nodes = {trees.show(node): node for node in around.nodes}
-    include, exclude = ({at.strip("/") for at in paths} for paths in choice)
-    if unknown := (include | exclude) - nodes.keys():
-        raise ValueError(
-            f"--include and --exclude take a part of the state beside the parameters, and "
-            f"{min(unknown)} is none. These are: {', '.join(nodes) or 'none'}."
-        )
+    include = {_named("--include", at, state, root) for at in choice.include}
+    exclude = {_named("--exclude", at, state, root) for at in choice.exclude}
     if both := include & exclude:
-        raise ValueError(f"{min(both)} is given to both --include and --exclude.")
-    judged = nodes if was_found or around.surround_a_model() else {}
-    verdicts = {at: around.verdict(node) for at, node in judged.items() if at not in exclude}
-    verdicts |= dict.fromkeys(sorted(include), "needed")
-    if unclear := [at for at, verdict in verdicts.items() if verdict == "unclear"]:
-        raise ValueError(
-            f"The state has arrays in {', '.join(unclear)}, which the model at {trees.show(root)} "
-            f"may need to run. Pass --include {unclear[0]} or --exclude {unclear[0]}."
-        )
+        raise ValueError(f"{trees.show(min(both))} is given to both --include and --exclude.")
+    for tie in ties.of_manifest(manifest):
+        exclude.update(tie if any(is_below(path, exclude) for path in tie) else ())
+    exclude |= {
+        item
+        for item, indices in around.items.items()
+        if indices and all(is_below(root + index, exclude) for index in indices)
+    }
+
+    judged = around.nodes if was_found or around.surround_a_model() else []
+    verdicts = {node: around.verdict(node) for node in judged}
+    verdicts |= {node: "needed" for node in around.nodes if node in include}
+    verdicts = {node: x for node, x in verdicts.items() if not is_below(node, exclude)}
+    needed = [node for node, verdict in verdicts.items() if verdict == "needed"]
+    if choice.for_file:
+        # `nnx.state(optimizer)` has no classes, so the whole state may pass for the parameters.
+        optimizers = (x for x in state.children if x[-1:] == ("opt_state",) and not root)
+        if optimizer := next((x for x in optimizers if not is_below(x, exclude)), None):
+            raise ValueError(
+                f"The parameters cannot be told from the optimizer at {trees.show(optimizer)}: "
+                "pass --at PATH."
+            )
+        filled = transient(manifest.get("transient", ()), state.specs, manifest["nodes"])
+        filled = {x for x in filled if is_below(x[:-1], [root, *needed]) and x != root}
+        doubtful = _may_be_sown(manifest, state, [root, *needed])
+        if unknown := include - {*around.nodes, *filled, *doubtful}:
+            raise ValueError(
+                f"--include takes a part that may be left out, and {trees.show(min(unknown))} is "
+                "none. These are: "
+                f"{', '.join(map(trees.show, [*around.nodes, *sorted(filled)])) or 'none'}."
+            )
+        exclude |= filled - include
+        unclear = [node for node, verdict in verdicts.items() if verdict == "unclear"]
+        unclear += sorted(x for x in doubtful - include if not is_below(x, exclude))
+        if names := list(map(trees.show, unclear)):
+            raise ValueError(
+                f"The state has arrays in {', '.join(names)}, which the model at "
+                f"{trees.show(root)} may need to run. Pass --include {names[0]} or --exclude "
+                f"{names[0]}."
+            )
+
+    parts, leaves = _parts(state, root, around, needed), {}
+    for start, node in ({(): root} | {(name,): x for name, x in parts.items()}).items():
+        is_state, items = bool(start) and around.is_equinox_state(node), around.items
+        if is_state and "markers" not in manifest:
+            items = around.items_of(node)
+        for rest in state.below(node):
+            # An item of the model's `State` that has no index is another model's.
+            if is_below(node + rest, exclude) or (is_state and not items[node + rest[:1]]):
+                continue
+            if (named := by_index(node + rest, items)) is None:
+                raise ValueError(
+                    f"{trees.show(node)} holds an eqx.nn.State, and the checkpoint does not show "
+                    "which layer each item belongs to. Load it into the training state and save "
+                    "the model together with its State again, or leave the State out with "
+                    "--exclude."
+                )
+            leaves[start + unboxed(named[len(node) :], manifest["nodes"], node)] = node + rest
+    if choice.for_file:
+        entries = {path: manifest["leaves"][layout.key_of(x)] for path, x in leaves.items()}
+        for path in random_streams(entries):
+            del leaves[path]
+    used = {path[0] for path in leaves if path}
+    return Selection(leaves, {name: node for name, node in parts.items() if name in used})
+
+
+def _parts(
+    state: Outline, root: Path, around: _Surroundings, needed: Iterable[Path]
+) -> dict[str, Path]:
+    """Returns the nodes in `needed` by their first names in a file. It raises if two collide."""
     parts: dict[str, Path] = {}
-    for node in (nodes[at] for at, verdict in verdicts.items() if verdict == "needed"):
+    for node in needed:
         name = STATE if node[-1].isdecimal() or around.is_equinox_state(node) else node[-1]
         if parts.setdefault(name, node) != node:
             raise ValueError(

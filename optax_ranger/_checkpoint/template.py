@@ -1,6 +1,7 @@
 """Fitting the weights of a checkpoint or a file into the model that the user gave as `like`."""
 
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from optax_ranger._checkpoint import model_parts
 from optax_ranger._checkpoint.errors import CheckpointMismatch
 from optax_ranger._core import trees
 from optax_ranger._core.trees import Leaf, Path, PyTree
-from optax_ranger._state import layout
+from optax_ranger._state import layout, ties
 
 _MOST_LISTED = 10
 
@@ -58,25 +59,105 @@ def cast(value: Leaf, dtype: np.dtype[np.generic], path: Path) -> Leaf:
     return result
 
 
+def _holders(like: PyTree) -> dict[Path, Path]:
+    """Returns how paths begin in `like` and in a file, if `like` holds parameters and more."""
+    equinox, children = sys.modules.get("equinox"), trees.children(like) or []
+    states = [name for name, x in children if equinox and isinstance(x, equinox.nn.State)]
+    if len(states) == 1 and len(children) == 2:
+        model = next(name for name, _ in children if name not in states)
+        return {(model,): (), (states[0], model): (model_parts.STATE,)}
+    return {(model_parts.PARAMS,): (), (model_parts.BATCH_STATS,): ()}
+
+
 class Template:
-    """The leaves of `like`, and which of them are to come from a checkpoint."""
+    """The leaves of `like`, and which of them are to come from a checkpoint.
+
+    Attributes:
+        names: The path by which each leaf is matched. An item of an `eqx.nn.State` has the path of
+            its `StateIndex` in place of its position, and is absent if that is not known.
+        classes: The class names of the nodes of `like`.
+    """
 
     def __init__(self, like: PyTree, fresh: str | Iterable[str]) -> None:
-        self._like = like
+        self._like, self.classes = like, layout.node_types(like)
         self.leaves = {layout.path_of(key): leaf for key, leaf in layout.leaves(like).items()}
-        self.fresh = _fresh_paths(fresh, self.leaves)
-        for path in self.fresh:
+        items = model_parts.state_items(self.classes, layout.markers(like))
+        names = {path: model_parts.by_index(path, items) for path in self.leaves}
+        self.names = {path: name for path, name in names.items() if name is not None}
+        chosen = _fresh_paths(fresh, map(self._name, self.leaves))
+        self.fresh: set[Path] = set()
+        self._keep(
+            [path for path in self.leaves if self._name(path) in chosen],
+            "Pass initialized parameters.",
+        )
+
+    def _name(self, path: Path) -> Path:
+        return self.names.get(path, path)
+
+    def _keep(self, paths: Collection[Path], remedy: str) -> None:
+        """Makes `paths` keep their values. It raises for one that has none."""
+        for path in sorted(paths):
             if isinstance(self.leaves[path], jax.ShapeDtypeStruct):
                 raise TypeError(
-                    f"{trees.show(path)} is to keep its value from `like`, which has only its "
-                    "shape. Pass initialized parameters."
+                    f"{trees.show(self._name(path))} is to keep its value from `like`, which has "
+                    f"only its shape. {remedy}"
                 )
+        self.fresh.update(paths)
 
-    def keep_random_streams(self) -> None:
-        """Makes the PRNG keys and their counters keep their values, as fresh leaves do."""
+    def keep_unpublished(self, found: Collection[Path]) -> None:
+        """Makes what `export` leaves out keep its values, as fresh leaves do.
+
+        That is the random streams, and the caches and intermediates that are not in `found`.
+        """
         arrays = {path: leaf for path, leaf in self.leaves.items() if hasattr(leaf, "shape")}
         entries = {path: layout.describe(layout.key_of(path), x) for path, x in arrays.items()}
-        self.fresh |= model_parts.random_streams(entries)
+        self._keep(
+            model_parts.random_streams(entries),
+            "A file has no random streams. Pass an initialized model, or first give an abstract "
+            "NNX model its streams, as in nnx.update(model, nnx.jit(lambda: nnx.state(Model(...), "
+            "nnx.RngState))()).",
+        )
+        filled = model_parts.transient(
+            layout.transient_variables(self._like), self.leaves, self.classes
+        )
+        self._keep(
+            [path for path in arrays if path not in found and model_parts.is_below(path, filled)],
+            "The file has no caches or intermediates. Initialize them, or add them after loading.",
+        )
+
+    def with_ties(self, found: Mapping[Path, Path]) -> dict[Path, Path]:
+        """Returns `found`, in which a tied variable's other names have the match of one of them."""
+        tied = [
+            tuple(name + rest for name in tie)
+            for tie in ties.of_state(trees.as_pytree(self._like))
+            for rest, _ in trees.leaves_with_paths(trees.node_at(self._like, tie[0]))
+        ]
+        return ties.spread(found, tied)
+
+    def published_paths(
+        self, exists: Callable[[Path], bool], parts: Collection[Path]
+    ) -> dict[Path, Path]:
+        """Returns the path that a published model has for each leaf of `like` that it has.
+
+        `parts` are the first names of the model's leaves that were saved beside its parameters.
+        """
+        holders, found = _holders(self._like), {}
+        for path, name in self.names.items():
+            own = model_parts.unboxed(name, self.classes)
+            forms = [own]
+            forms += [new + own[len(x) :] for x, new in holders.items() if trees.is_within(own, x)]
+            # The training state may have kept the statistics apart, under a name of its own.
+            forms += [part + form for form in forms for part in parts]
+            # Releases up to 0.3 had the field of a box in the name.
+            forms += [(*form, model_parts.BOXED) for form in forms]
+            if (form := next(filter(exists, forms), None)) is not None:
+                found[path] = form
+        return self.with_ties(found)
+
+    def lacking(self, found: Collection[Path]) -> list[Path]:
+        """Returns the paths of the arrays that are neither fresh nor in `found`."""
+        arrays = (path for path, leaf in self.leaves.items() if hasattr(leaf, "shape"))
+        return [path for path in arrays if path not in found and path not in self.fresh]
 
     def paths_to_read(
         self, source: object, saved: Mapping[Path, layout.Entry], unused: list[str], advice: str
@@ -85,7 +166,7 @@ class Template:
 
         The error lists `unused`, the names that only `source` has, and ends with `advice`.
         """
-        paths, problems = [], []
+        paths, problems = [], {}
         for path, leaf in self.leaves.items():
             is_array = hasattr(leaf, "shape")
             # An Equinox model has functions and settings, which its parameters were saved without.
@@ -94,13 +175,18 @@ class Template:
             wanted, found = layout.describe(layout.key_of(path), leaf), saved.get(path)
             if found is None or (found["shape"], _kind(found)) != (wanted["shape"], _kind(wanted)):
                 old = layout.summary(found) if found else "missing"
-                problems.append(f"{trees.show(path)}: {old} -> {layout.summary(wanted)}")
+                problem = f"{old} -> {layout.summary(wanted)}"
+                if found is None and path not in self.names:
+                    problem = "an item of an eqx.nn.State, for which `like` has no single layer"
+                problems[trees.show(self._name(path))] = problem
             paths.append(path)
         if problems:
             others = f"\nIt has these, which `like` lacks:{_listed(unused)}" if unused else ""
+            lines = [f"{name}: {problem}" for name, problem in problems.items()]
             raise CheckpointMismatch(
-                f"{source} does not fit `like`.{_listed(problems)}{others}\n"
-                f"To keep the values that `like` has, name them as in fresh=['head'].{advice}"
+                f"{source} does not fit `like`.{_listed(lines)}{others}\n"
+                "To keep the values that `like` has, name them or their layers as in "
+                f"fresh={list(problems)[:2]}.{advice}"
             )
         return paths
 

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import sys
 import zlib
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -12,7 +11,6 @@ import numpy as np
 from optax_ranger._checkpoint import model_parts
 from optax_ranger._checkpoint.errors import CheckpointDamaged, CheckpointError
 from optax_ranger._checkpoint.template import Template
-from optax_ranger._core import trees
 from optax_ranger._core.trees import Leaf, Path, PyTree
 from optax_ranger._state import layout
 
@@ -114,26 +112,12 @@ class _File:
         arrays = ((path, self._tensor(name)) for path, name in paths.items())
         return layout.nest(arrays, set(self._listed("integer_keys")))
 
-    def _names_for(self, like: PyTree, paths: Iterable[Path]) -> dict[Path, str]:
-        """Returns the file's name for each of the paths of `like` that it has."""
-        classes, parts, renamed = layout.node_types(like), self._listed("parts"), _holders(like)
-        found = {}
-        for path in paths:
-            own = model_parts.unboxed(path, classes)
-            forms = [own, *([renamed[own[0]] + own[1:]] if own and own[0] in renamed else [])]
-            # The training state may have kept the statistics apart, under a name of its own.
-            forms += [part + form for form in forms for part in parts]
-            # Releases up to 0.3 had the field of a box in the name.
-            forms += [(*form, model_parts.BOXED) for form in forms]
-            if name := next(filter(self._names.__contains__, map(name_of, forms)), None):
-                found[path] = name
-        return found
-
     def fill(self, like: PyTree, fresh: str | Iterable[str]) -> PyTree:
         """Returns `like` with the file's arrays in place of its own."""
         template = Template(like, fresh)
-        template.keep_random_streams()
-        names = self._names_for(like, template.leaves)
+        found = template.published_paths(lambda x: name_of(x) in self._names, self._listed("parts"))
+        template.keep_unpublished(found)
+        names = {path: name_of(x) for path, x in found.items()}
         saved = {
             path: self._entry(name) for path, name in names.items() if path not in template.fresh
         }
@@ -143,15 +127,6 @@ class _File:
             for path in template.paths_to_read(self._path, saved, unused, advice="")
         }
         return template.filled(values)
-
-
-def _holders(like: PyTree) -> dict[str, Path]:
-    """Returns how the names in a file begin for each child, if `like` holds parameters and more."""
-    equinox, children = sys.modules.get("equinox"), trees.children(like) or []
-    states = [name for name, x in children if equinox and isinstance(x, equinox.nn.State)]
-    if len(states) == 1 and len(children) == 2:
-        return {name: (model_parts.STATE,) if name in states else () for name, _ in children}
-    return {model_parts.PARAMS: (), model_parts.BATCH_STATS: ()}
 
 
 def load(source: str | os.PathLike[str], like: PyTree, fresh: str | Iterable[str]) -> PyTree:

@@ -17,8 +17,8 @@ from optax_ranger._state.weights import Copy, Reader, copies, master_of
 class Source:
     """Which leaves of a checkpoint make up its weights, and how.
 
-    With `publish`, they are the leaves of a published file. What the model needs beside its
-    parameters is added, random streams are left out, and the paths have no fields of boxes.
+    With `publish`, they are the leaves of a published file, which `model_parts.select` chooses
+    and names.
 
     Attributes:
         root: The path of the parameters in the state.
@@ -40,19 +40,15 @@ class Source:
             at = ""  # No optimizer was saved, so there is nothing to tell the parameters from.
         self.root = root = find.parameters(state, at)
         inside = state.below(root)
-        self.parts: dict[str, Path] = {}
-        if publish is not None:
-            self.parts = model_parts.beside(manifest, state, root, at is None, publish)
+        if publish is None:
+            selection = model_parts.Selection({path: root + path for path in inside}, {})
+        else:
+            selection = model_parts.select(manifest, state, root, at is None, publish)
+        self._in_state, self.parts = selection
         nodes = {(): root} | {(name,): node for name, node in self.parts.items()}
-        boxes = {} if publish is None else manifest["nodes"]
-        self._in_state = {
-            start + model_parts.unboxed(rest, boxes, node): node + rest
-            for start, node in nodes.items()
-            for rest in state.below(node)
+        self.entries: dict[Path, layout.Entry] = {
+            path: manifest["leaves"][layout.key_of(x)] for path, x in self._in_state.items()
         }
-        saved = {path: manifest["leaves"][layout.key_of(x)] for path, x in self._in_state.items()}
-        streams = set() if publish is None else model_parts.random_streams(saved)
-        self.entries: dict[Path, layout.Entry] = {p: saved[p] for p in saved if p not in streams}
         shapes, starts = {p: x.shape for p, x in inside.items()}, find.starts(state, root)
         self._masters = copies("load_params", state, "master", shapes, starts)
         own = {} if which == "fast" else copies("load_params", state, which, shapes, starts)

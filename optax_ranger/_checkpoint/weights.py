@@ -1,6 +1,7 @@
 """Reading only the weights of a checkpoint, or their mean over several."""
 
 import collections
+import contextlib
 import functools
 import itertools
 import os
@@ -17,6 +18,7 @@ from optax_ranger._checkpoint.api import best_steps, existing_steps, locate
 from optax_ranger._checkpoint.errors import CheckpointError, CheckpointMismatch
 from optax_ranger._checkpoint.folder import Folder
 from optax_ranger._checkpoint.leading_axis import leading_axis_in
+from optax_ranger._checkpoint.manifest import Manifest
 from optax_ranger._checkpoint.template import Template, cast
 from optax_ranger._checkpoint.weight_source import Source
 from optax_ranger._core import checks, trees
@@ -31,8 +33,42 @@ _PARTS, _SMALLEST_PART = 16, 2**22
 _CHUNK = 2**16
 
 
+def _own_paths(manifest: Manifest, source: Source, template: Template) -> dict[Path, Path]:
+    """Returns the path below the source's root for each leaf of `like` that it has."""
+    classes, root = manifest["nodes"], source.root
+    items = model_parts.state_items(classes, manifest.get("markers", {}), root)
+    named = {
+        (model_parts.by_index(root + x, items) or root + x)[len(root) :]: x for x in source.entries
+    }
+    # Without markers, positions in an `eqx.nn.State` are trusted only among the same layers.
+    by_position = "markers" not in manifest and (
+        model_parts.state_indices(classes, root) == model_parts.state_indices(template.classes)
+    )
+    names = {x: x if by_position else template.names.get(x, x) for x in template.leaves}
+    return template.with_ties({path: named[x] for path, x in names.items() if x in named})
+
+
+def _matched(
+    manifest: Manifest, which: Which, at: str | None, template: Template
+) -> tuple[Source, dict[Path, Path]]:
+    """Returns the saved weights, and their path for each leaf of `like` that they have.
+
+    If the parameters lack a leaf, `like` is matched as it would be with the exported file.
+    """
+    source = Source(manifest, which, at)
+    found = _own_paths(manifest, source, template)
+    if lacking := template.lacking(found):
+        # If the parts of the model cannot be named, the caller reports the leaves that are lacking.
+        with contextlib.suppress(ValueError):
+            whole = Source(manifest, which, at, model_parts.Choice(for_file=False))
+            more = template.published_paths(whole.entries.__contains__, [(x,) for x in whole.parts])
+            if len(template.lacking(more)) < len(lacking):
+                return whole, more
+    return source, found
+
+
 class _Saved:
-    """The weights in one checkpoint."""
+    """The weights in one checkpoint, by the paths of `template` if there is one."""
 
     def __init__(
         self,
@@ -42,11 +78,17 @@ class _Saved:
         at: str | None,
         member: int | None,
         publish: model_parts.Choice | None,
+        template: Template | None,
     ) -> None:
         self.path, self._folder = folder / step, folder
         self._manifest = processes.together(lambda: folder.manifest(step))
-        self.source, self._member = Source(self._manifest, which, at, publish), member
-        self.members, self.entries = leading_axis_in(self._manifest["leaves"]), self.source.entries
+        if template:
+            self.source, self._paths = _matched(self._manifest, which, at, template)
+        else:
+            self.source = Source(self._manifest, which, at, publish)
+            self._paths = {path: path for path in self.source.entries}
+        self.members, self._member = leading_axis_in(self._manifest["leaves"]), member
+        self.entries = {path: self.source.entries[x] for path, x in self._paths.items()}
         if member is not None:
             if member >= min(self.members, default=0):
                 axis = f"has length {self.members[0]}" if self.members else "does not exist"
@@ -60,7 +102,8 @@ class _Saved:
             advice += (
                 " The saved state has a leading axis: pass member=0 to read one replica or member."
             )
-        unused = [trees.show(path) for path in self.entries if path not in template.leaves]
+        used = set(self._paths.values())
+        unused = [trees.show(path) for path in self.source.entries if path not in used]
         return template.paths_to_read(self.path, self.entries, unused, advice)
 
     @functools.cached_property
@@ -69,7 +112,8 @@ class _Saved:
 
     @functools.cached_property
     def _wanted(self) -> dict[Path, list[str]]:
-        return self.source.wanted(self._flags)
+        wanted = self.source.wanted(self._flags)
+        return {path: wanted[x] for path, x in self._paths.items()}
 
     def values(self, templates: Mapping[Path, Leaf]) -> Iterator[tuple[Path, Leaf]]:
         """These weights: sharded as their templates are, or in NumPy where that is None."""
@@ -80,7 +124,7 @@ class _Saved:
             # Tied weights share their arrays. Each is let go after its last use.
             readers.subtract(self._wanted[path])
             own = {k: leaves[k] if readers[k] else leaves.pop(k) for k in self._wanted[path]}
-            value = self.source.value(path, self._flags | own)
+            value = self.source.value(self._paths[path], self._flags | own)
             is_whole = self._member is None or not np.ndim(value)
             yield path, value if is_whole else value[self._member, ...].copy()
 
@@ -212,7 +256,9 @@ def read(
         return cast(np.asarray(mean.value), mean.dtype, path)
 
     def mean_of(chosen: list[int]) -> Weights:
-        first, *others = (_Saved(folder, number, which, at, member, publish) for number in chosen)
+        first, *others = (
+            _Saved(folder, number, which, at, member, publish, template) for number in chosen
+        )
         entries, members = first.entries, first.members if member is None else ()
         paths = first.paths_for(template) if template else list(entries)
         for other in others:
@@ -256,9 +302,9 @@ def load_params(
             safetensors file. A file takes only `like` and `fresh`, and needs the extra `export`.
         like: Parameters, or an NNX or Equinox model. The result has its structure, dtypes and
             shardings, and an NNX model is updated in place. Saved weights that it lacks are not
-            read. Without it, the result is nested dicts of NumPy arrays. For a file, it may also
-            be Linen's dict of variables, or a pair of an Equinox model and its `State`, and it
-            keeps its own random streams.
+            read. Without it, the result is nested dicts of NumPy arrays. It may also be Linen's
+            dict of variables, or a pair of an Equinox model and its `State`. With a file, it keeps
+            its own random streams and caches, which must therefore be more than shapes.
         step: A number, "best", or "latest", which warns and falls back if the newest checkpoint
             is corrupted.
         average: Take the mean of this many checkpoints: the best ones for `step="best"`, and

@@ -91,10 +91,8 @@ def run(
     count = sum(tensor.size for tensor in tensors.values())
     source = f"the mean of steps {used}" if average > 1 else f"step {used}"
     terminal.write(f"Wrote {output}: {count:,} numbers in {len(tensors)} arrays, from {source}.")
-    if parts:
-        terminal.write(
-            f"Beside the parameters, it has {', '.join(map(trees.show, parts.values()))}."
-        )
+    for name, node in parts.items():
+        terminal.write(f'The arrays named {name} come from "{trees.show(node)}" in the state.')
     if found.members:
         terminal.write(
             f"Each array has a leading axis of {found.members[0]} replicas or members. To export "

@@ -70,13 +70,16 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument(
         "--member", type=int, metavar="I", help="only this replica of pmap, or member of a sweep"
     )
-    for option, text in (("--include", "also write"), ("--exclude", "leave out")):
+    for option, text in (
+        ("--include", "also write this part beside the parameters, or this cache or intermediate"),
+        ("--exclude", "leave out this path of the state or of the model"),
+    ):
         export.add_argument(
             option,
             action="append",
             default=[],
             metavar="PATH",
-            help=f"{text} this part of the state beside the parameters; may be repeated",
+            help=f"{text}; may be repeated",
         )
     return parser
 

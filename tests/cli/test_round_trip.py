@@ -73,11 +73,13 @@ def export(tmp_path):
     ],
     ids=["TrainState", "dict", "pair", "outside", "popped", "renamed", "tuple", "two models"],
 )
-def test_linens_statistics_come_back(export, state, options, prefix):
+def test_linens_statistics_come_back(export, tmp_path, state, options, prefix):
     file = export(state(), options=options)
     assert load_file(file).keys() == {*NAMES, f"{prefix}.norm.mean"}
     for expected in (PARAMS, VARIABLES):
         chex.assert_trees_all_equal(orx.load_params(file, zeros(expected)), expected)
+        from_run = orx.load_params(tmp_path / "run", zeros(expected), at=(options or [None])[-1])
+        chex.assert_trees_all_equal(from_run, expected)
     chex.assert_trees_all_equal(orx.load_params(file), {**PARAMS, prefix: STATS})
 
 
@@ -177,6 +179,150 @@ def test_an_equinox_model_comes_back_with_its_state(export, mode):
     assert names == {"layers.0.weight", "layers.1.weight", "layers.1.bias"}
     assert eqx.tree_equal(orx.load_params(file, new), (model, state))
     assert eqx.tree_equal(orx.load_params(file, new[0]), model)
+
+
+class Norms(eqx.Module):
+    body: list
+    head: eqx.nn.BatchNorm
+
+    def __init__(self, depth=2, width=2):
+        self.body = [eqx.nn.BatchNorm(2, "batch", mode="batch") for _ in range(depth)]
+        self.head = eqx.nn.BatchNorm(width, "batch", mode="batch")
+
+
+norms = eqx.nn.make_with_state(Norms)
+
+
+def trained_norms():
+    model, state = norms()
+    for mean, layer in zip((1, 2, 9), (*model.body, model.head), strict=True):
+        state = state.set(layer.batch_state_index, (jnp.float32([mean, mean]), jnp.ones(2)))
+    return model, state, ADAM.init(eqx.filter(model, eqx.is_array))
+
+
+def means(model, state):
+    return [state.get(x.batch_state_index)[0][0] for x in (*model.body, model.head)]
+
+
+def forget(monkeypatch, field):
+    """Makes `save` write manifests without `field`, as earlier releases did."""
+    structure = layout.structure
+    monkeypatch.setattr(
+        layout, "structure", lambda state: {k: x for k, x in structure(state).items() if k != field}
+    )
+
+
+@pytest.mark.parametrize("saved", [3, 2], ids=["with an optimizer", "alone"])
+def test_an_equinox_state_is_matched_by_its_layers(export, tmp_path, saved):
+    for source in (export(trained_norms()[:saved]), tmp_path / "run"):
+        assert means(*orx.load_params(source, norms(depth=1))) == [1, 9]
+        for width in (2, 3):
+            assert means(*orx.load_params(source, norms(width=width), fresh="head")) == [1, 2, 0]
+
+
+def test_an_equinox_state_follows_layers_that_were_moved(export):
+    model, state, optimizer = trained_norms()
+    file = export((eqx.tree_at(lambda x: x.body, model, model.body[::-1]), state, optimizer))
+    assert load_file(file)["state.body.0.batch_state_index.0"].tolist() == [2, 2]
+    assert means(*orx.load_params(file, norms())) == [2, 1, 9]
+    with pytest.raises(orx.CheckpointMismatch, match="no single layer"):
+        orx.load_params(file, norms()[1])
+
+
+def test_an_equinox_state_of_unknown_layers_is_not_exported(export, monkeypatch, capsys):
+    forget(monkeypatch, "markers")
+    export(trained_norms(), status=2)
+    assert "which layer each item belongs to" in capsys.readouterr().err
+    assert not any(x.startswith("state") for x in load_file(export(options=["--exclude", "1"])))
+
+
+class Sowing(nnx.Module):
+    def __init__(self, value):
+        self.w = nnx.Param(jnp.full(2, value))
+        self.seen = nnx.Cache(jnp.full(2, value))
+        self.nudge = nnx.Perturbation(jnp.full(2, value))
+        self.inputs = nnx.Intermediate((jnp.full(2, value),))  # as `sow` leaves it
+
+
+def with_optimizer(model):
+    return model, nnx.Optimizer(model, ADAM, wrt=nnx.Param)
+
+
+@pytest.mark.parametrize(("options", "seen"), [([], 2), (["--include", "seen"], 1)])
+def test_what_a_call_left_in_an_nnx_model_stays_out(export, options, seen):
+    file = export(with_optimizer(Sowing(1.0)), options=options)
+    assert load_file(file).keys() == {"w", *options[1:]}
+    new = orx.load_params(file, Sowing(2.0))
+    assert (new.w[0], new.seen[0], new.nudge[0]) == (1, seen, 2)
+
+
+@pytest.mark.parametrize("name", ["intermediates", "cache", "perturbations"])
+@pytest.mark.parametrize("inside", [False, True], ids=["beside", "among the parameters"])
+def test_what_a_call_left_in_linens_variables_stays_out(export, name, inside):
+    variables = {"params": PARAMS, name: {"body": {"inputs": np.ones(2)}}}
+    file = export((variables, ADAM.init(variables if inside else PARAMS)))
+    assert {x.removeprefix("params.") for x in load_file(file)} == NAMES
+    expected = zeros(variables) | {"params": PARAMS}
+    chex.assert_trees_all_equal(orx.load_params(file, zeros(variables)), expected)
+
+
+def test_what_may_be_sown_in_an_older_checkpoint_needs_a_decision(export, monkeypatch, capsys):
+    forget(monkeypatch, "transient")
+    export(with_optimizer(Sowing(1.0)), status=2)
+    assert "--exclude 0/inputs" in capsys.readouterr().err
+    assert load_file(export(options=["--exclude", "0/inputs"])).keys() == {"w", "seen", "nudge"}
+
+
+@pytest.mark.parametrize("path", ["params/body", "body/kernel"])
+def test_exclude_takes_a_path_inside_the_model(export, path, capsys):
+    export(plain(), options=["--exclude", "body.kernel"], status=2)
+    assert "params holds body, norm" in capsys.readouterr().err
+    assert load_file(export(options=["--exclude", path])).keys() == {"norm.scale"}
+
+
+class Tied(nnx.Module):
+    def __init__(self, value):
+        self.a = self.b = nnx.Param(jnp.full(2, value))
+
+
+def test_a_tied_weight_that_was_saved_once_comes_back(export, tmp_path):
+    for source in (export({"params": nnx.state(Tied(1.0))}), tmp_path / "run"):
+        new = orx.load_params(source, Tied(2.0))
+        assert new.a is new.b
+        assert new.b[...].tolist() == [1, 1]
+
+
+def test_an_optimizer_without_its_classes_is_not_published(export, capsys):
+    export(tuple(map(nnx.state, with_optimizer(Tied(1.0)))), status=2)
+    assert "pass --at PATH" in capsys.readouterr().err
+    assert load_file(export(options=["--at", "0"])).keys() == {"a"}
+
+
+def test_exclude_takes_a_layers_state_and_a_weights_other_names(export, tmp_path):
+    file = export(trained_norms(), options=["--exclude", "head"])
+    assert {x.removeprefix("state.").split(".")[0] for x in load_file(file)} == {"body"}
+    file.unlink()
+    model = nnx.Dict(tied=Tied(1.0), w=nnx.Param(jnp.ones(1)))
+    orx.save(tmp_path / "run", 2, with_optimizer(model))
+    assert load_file(export(options=["--exclude", "tied/b"])).keys() == {"w"}
+
+
+def test_an_abstract_model_needs_its_random_streams(export):
+    model, new = Net(1), nnx.eval_shape(lambda: Net(2))
+    file = export(with_optimizer(model))
+    with pytest.raises(TypeError, match=r"drop/rngs/count .* only its shape.*nnx\.update"):
+        orx.load_params(file, new)
+    nnx.update(new, nnx.jit(lambda: nnx.state(Net(2), nnx.RngState))())
+    orx.load_params(file, new)
+    chex.assert_trees_all_equal(nnx.state(new, nnx.Param), nnx.state(model, nnx.Param))
+    assert new.drop.rngs() == Net(2).drop.rngs()
+
+
+def test_messages_name_the_part_and_the_missing_statistic(export, capsys):
+    file = export((PARAMS, STATS, ADAM.init(PARAMS)))
+    assert 'The arrays named state come from "1" in the state.' in capsys.readouterr().out
+    with pytest.raises(orx.CheckpointMismatch, match=r"fresh=\['batch_stats/norm/var'\]"):
+        orx.load_params(file, {"batch_stats": {"norm": {"var": np.ones(2)}}})
 
 
 def test_a_changed_bit_is_found_and_named(export):
