@@ -128,9 +128,9 @@ class Template:
     def with_ties(self, found: Mapping[Path, Path]) -> dict[Path, Path]:
         """Returns `found`, in which a tied variable's other names have the match of one of them."""
         tied = [
-            tuple(name + rest for name in tie)
+            tuple(name + rest for name in tie if name + rest in self.leaves)
             for tie in ties.of_state(trees.as_pytree(self._like))
-            for rest, _ in trees.leaves_with_paths(trees.node_at(self._like, tie[0]))
+            for rest in {x[len(name) :] for name in tie for x in found if trees.is_within(x, name)}
         ]
         return ties.spread(found, tied)
 

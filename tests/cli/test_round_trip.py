@@ -292,6 +292,14 @@ def test_a_tied_weight_that_was_saved_once_comes_back(export, tmp_path):
         assert new.b[...].tolist() == [1, 1]
 
 
+def test_loaded_dicts_may_lack_one_name_of_a_tied_weight(tmp_path):
+    orx.save(tmp_path, 1, with_optimizer(Tied(1.0)))
+    like = orx.load(tmp_path)["0"]
+    del like["a"]
+    like["b"] = np.zeros(2)
+    assert orx.load_params(tmp_path, like)["b"].tolist() == [1, 1]
+
+
 def test_an_optimizer_without_its_classes_is_not_published(export, capsys):
     export(tuple(map(nnx.state, with_optimizer(Tied(1.0)))), status=2)
     assert "pass --at PATH" in capsys.readouterr().err
