@@ -14,6 +14,7 @@ STATE = "state"  # our name for an `eqx.nn.State`, and for a part that has only 
 BOXED = "value"  # the field in which Linen's boxes keep their array
 _BOXES = ("Partitioned", "NNXMeta")  # the endings of their class names
 _TRANSIENT = ("intermediates", "perturbations", "cache")  # Linen's collections that a call fills
+_LAYER_VARIABLES = ("kernel", "bias", "scale", "embedding", "mean", "var")  # of Flax's layers
 
 
 def unboxed(path: Path, classes: Mapping[str, str], root: Path = ()) -> Path:
@@ -189,17 +190,18 @@ def _named(option: str, at: str, state: Outline, root: Path) -> Path:
     )
 
 
-def _may_be_sown(manifest: Manifest, state: Outline, nodes: Iterable[Path]) -> set[Path]:
-    """Returns the untrained tuples, as NNX's `sow` makes them, if variable types are unrecorded."""
+def _may_be_transient(manifest: Manifest, state: Outline, nodes: Iterable[Path]) -> set[Path]:
+    """Returns the untrained NNX variables that could be of any type, if types are unrecorded."""
     if "transient" in manifest or "Optimizer" not in manifest["nodes"].values():
         return set()
     trained = {path for stage in state.stages.values() for path, _ in stage.held}
+    streams = random_streams({layout.path_of(key): x for key, x in manifest["leaves"].items()})
     return {
-        node + rest[:-1]
+        node + (rest[:-1] if rest[-1].isdecimal() else rest)  # `sow` makes tuples
         for node in nodes
-        for rest in state.below(node)
-        if len(rest) > 1 and rest[-1] == "0" and rest not in trained
-        if layout.key_of(node + rest[:-1]) not in manifest["nodes"]
+        for rest, spec in state.below(node).items()
+        if rest and spec.shape and rest not in trained and node + rest not in streams
+        if rest[-1] not in _LAYER_VARIABLES
     }
 
 
@@ -251,7 +253,7 @@ def select(
             )
         filled = transient(manifest.get("transient", ()), state.specs, manifest["nodes"])
         filled = {x for x in filled if is_below(x[:-1], [root, *needed]) and x != root}
-        doubtful = _may_be_sown(manifest, state, [root, *needed])
+        doubtful = _may_be_transient(manifest, state, [root, *needed])
         if unknown := include - {*around.nodes, *filled, *doubtful}:
             raise ValueError(
                 f"--include takes a part that may be left out, and {trees.show(min(unknown))} is "

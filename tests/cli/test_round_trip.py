@@ -266,11 +266,14 @@ def test_what_a_call_left_in_linens_variables_stays_out(export, name, inside):
     chex.assert_trees_all_equal(orx.load_params(file, zeros(variables)), expected)
 
 
-def test_what_may_be_sown_in_an_older_checkpoint_needs_a_decision(export, monkeypatch, capsys):
+def test_what_a_call_may_have_left_in_an_older_checkpoint_needs_a_decision(
+    export, monkeypatch, capsys
+):
     forget(monkeypatch, "transient")
     export(with_optimizer(Sowing(1.0)), status=2)
-    assert "--exclude 0/inputs" in capsys.readouterr().err
-    assert load_file(export(options=["--exclude", "0/inputs"])).keys() == {"w", "seen", "nudge"}
+    assert "0/inputs, 0/nudge, 0/seen" in capsys.readouterr().err
+    options = ["--exclude", "0/inputs", "--exclude", "nudge", "--include", "seen"]
+    assert load_file(export(options=options)).keys() == {"w", "seen"}
 
 
 @pytest.mark.parametrize("path", ["params/body", "body/kernel"])
