@@ -54,8 +54,7 @@ class _Kept(NamedTuple):
 def _recall(p: jax.Array, kept: _Kept, window: _Window) -> xla.Pair:
     """Returns the window's snapshot, and the sum of its updates before this one."""
     # The snapshot is taken after a sync, and not at it, so that XLA can write it in place.
-    snapshot = window.storage.snapshot(kept.snapshot, p)
-    snapshot = jnp.where(window.is_first, cast(p, snapshot.dtype), snapshot)
+    snapshot = window.storage.snapshot(kept.snapshot, p, window.is_first)
     return snapshot, jnp.where(window.is_first, 0, window.storage.read(kept.travelled, p, snapshot))
 
 

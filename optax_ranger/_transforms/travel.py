@@ -110,11 +110,14 @@ class Storage(NamedTuple):
             return cls(None, None, *flags)
         return cls(rounding.even_noise(since_sync), rounding.even_noise(since_sync + 1), *flags)
 
-    def snapshot(self, stored: jax.Array, p: jax.Array) -> jax.Array:
-        """Returns the snapshot that the last update left."""
+    def snapshot(self, stored: jax.Array, p: jax.Array, is_first: jax.Array) -> jax.Array:
+        """Returns the window's snapshot, which its first update takes."""
         if self.lacks_snapshot is None or not is_trained(p):
-            return stored
-        return jnp.where(self.lacks_snapshot, cast(_distance(p, stored), stored.dtype), stored)
+            return jnp.where(is_first, cast(p, stored.dtype), stored)
+        # With a cast in each branch, JAX 0.10's XLA would store the parameters in bfloat16.
+        wide = working_dtype(p)
+        kept = jnp.where(self.lacks_snapshot, _distance(p, stored), cast(stored, wide))
+        return xla.stored(cast(jnp.where(is_first, cast(p, wide), kept), stored.dtype))
 
     def read(self, travelled: jax.Array, p: jax.Array, snapshot: jax.Array) -> jax.Array:
         """Returns the sum so far."""
